@@ -1,0 +1,74 @@
+"""Launch expert-parallel JAX training on Ray. Only the names in `__all__` are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from grug.cli.recipe import main as main
+    from grug.config.faults import FaultsConfig as FaultsConfig
+    from grug.config.loading import load as load
+    from grug.config.offload import MemoryConfig as MemoryConfig
+    from grug.config.offload import OffloadConfig as OffloadConfig
+    from grug.config.schema import AllocatorConfig as AllocatorConfig
+    from grug.config.schema import CheckpointConfig as CheckpointConfig
+    from grug.config.schema import ClusterConfig as ClusterConfig
+    from grug.config.schema import ExportConfig as ExportConfig
+    from grug.config.schema import LaunchConfig as LaunchConfig
+    from grug.config.schema import RunConfig as RunConfig
+    from grug.config.trainer import DataConfig as DataConfig
+    from grug.config.trainer import ModelConfig as ModelConfig
+    from grug.config.trainer import OptimizerConfig as OptimizerConfig
+    from grug.config.trainer import TrainerConfig as TrainerConfig
+    from grug.config.units import ByteSize as ByteSize
+    from grug.config.units import Duration as Duration
+    from grug.config.watch import WatchConfig as WatchConfig
+    from grug.errors import ConfigError as ConfigError
+    from grug.errors import LaunchError as LaunchError
+    from grug.errors import RunFailed as RunFailed
+    from grug.launch.launcher import run as run
+    from grug.launch.plan import plan as plan
+    from grug.launch.submission import submit as submit
+    from grug.offload.memory import on_host as on_host
+    from grug.offload.pieces import update_in_pieces as update_in_pieces
+    from grug.offload.reference import Reference as Reference
+    from grug.worker.worker import Worker as Worker
+
+# Each name is imported on first use, so that planning loads neither JAX nor Ray.
+_EXPORTS = {
+    "grug.cli.recipe": ["main"],
+    "grug.config.faults": ["FaultsConfig"],
+    "grug.config.offload": ["MemoryConfig", "OffloadConfig"],
+    "grug.config.loading": ["load"],
+    "grug.config.schema": [
+        "AllocatorConfig",
+        "CheckpointConfig",
+        "ClusterConfig",
+        "ExportConfig",
+        "LaunchConfig",
+        "RunConfig",
+    ],
+    "grug.config.trainer": ["DataConfig", "ModelConfig", "OptimizerConfig", "TrainerConfig"],
+    "grug.config.units": ["ByteSize", "Duration"],
+    "grug.config.watch": ["WatchConfig"],
+    "grug.errors": ["ConfigError", "LaunchError", "RunFailed"],
+    "grug.launch.launcher": ["run"],
+    "grug.launch.plan": ["plan"],
+    "grug.launch.submission": ["submit"],
+    "grug.offload.memory": ["on_host"],
+    "grug.offload.pieces": ["update_in_pieces"],
+    "grug.offload.reference": ["Reference"],
+    "grug.worker.worker": ["Worker"],
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'grug' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from grug.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,40 @@
+"""The errors that grug shows without a traceback, and the exit code of each outcome."""
+
+EXIT_FINISHED = 0
+EXIT_FAILED = 1
+EXIT_BAD_CONFIG = 2
+EXIT_NOT_LAUNCHED = 3
+EXIT_STOPPED = 75
+
+
+class GrugError(Exception):
+    """An error whose message names the place, the cause and the fix."""
+
+    exit_code = EXIT_FAILED
+
+
+class ConfigError(GrugError):
+    """The config or the command line is wrong. Holds every problem found, one per line."""
+
+    exit_code = EXIT_BAD_CONFIG
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(self.problems)
+
+
+class LaunchError(GrugError):
+    """The workers could not be started as planned."""
+
+    exit_code = EXIT_NOT_LAUNCHED
+
+
+class RunFailed(GrugError):
+    """The run started and then failed."""
+
+
+class StorageError(GrugError):
+    """Storage refused or did not answer. It says nothing about the soundness of what is stored."""

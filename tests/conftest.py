@@ -1,0 +1,16 @@
+import os
+
+import pytest
+from support.harness import Harness
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# No test may ask a cloud's metadata service for credentials or topology.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1")
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """The real `grug` command, in a folder of its own. The test fails if it leaves a process behind."""
+    with Harness(tmp_path) as harness:
+        yield harness
