@@ -1,0 +1,8 @@
+# The hero model on 8 TPU v5p slices of 128 chips, with one expert group in each slice.
+# Eight divides the model's widths, so the slices share out the state, and nothing needs to be offloaded.
+extends: hero
+run:
+  name: hero-tpu
+cluster: {accelerator: v5p, topology: 4x4x8, slices: 8, nodes: 256}
+mesh: {data: -1, expert: 128}
+offload: {optimizer: false, master_weights: false, activations: false}

@@ -1,0 +1,15 @@
+"""Limits on a setting's value, attached to its type with `Annotated`."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+
+@dataclass(frozen=True)
+class Bounds:
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+
+
+Positive = Annotated[int, Bounds(at_least=1)]
+Count = Annotated[int, Bounds(at_least=0)]

@@ -1,0 +1,109 @@
+"""Checks that need more than one setting."""
+
+from collections.abc import Iterator, Mapping, Set
+from typing import Any
+
+from grug.config import hardware, placeholders
+from grug.config.environment import Layer
+from grug.config.mesh import mesh_problems
+from grug.config.nearest import suggest
+from grug.config.profiles import PROFILES
+from grug.config.resolved import Resolved
+from grug.config.secrets import looks_secret
+from grug.config.tree import COMMAND_LINE, DEFAULT
+
+MAX_WORKERS = 100_000
+MAX_DEVICES = 1_000_000
+
+
+def config_problems(resolved: Resolved, spoilt: Set[str]) -> list[str]:
+    """Sections in `spoilt` already have a problem, so nothing is concluded from their values."""
+    found = [*_run_problems(resolved), *_cluster_problems(resolved, spoilt), *resolved.config.watch.problems()]
+    problems = [f"{resolved.origins.get(key, DEFAULT)}: {message}" for key, message in found]
+    known = placeholders.config_values(resolved.plain_config())
+    texts = [(resolved.origins["run.command"], "run.command", word) for word in resolved.config.run.command or ()]
+    texts += [(resolved.origins["watch.checkpoints"], "watch.checkpoints", resolved.config.watch.checkpoints or "")]
+    texts += [(s.origin, f"env.{s.name}", s.value) for s in resolved.environment if s.value and s.layer != Layer.SHELL]
+    for origin, key, text in texts:
+        problems += [f"{origin}: {key} {problem}" for problem in placeholders.placeholder_problems(text, known)]
+    return problems
+
+
+def _run_problems(resolved: Resolved) -> Iterator[tuple[str, str]]:
+    run = resolved.config.run
+    if not run.name.strip():
+        yield "run.name", "run.name is empty. Give the run a name."
+    elif resolved.origins["run.dir"] == DEFAULT and {".", ".."} & set(run.name.split("/")):
+        yield "run.name", f"run.name={run.name} cannot name a folder under runs/. Change it, or set run.dir."
+    scheme, remote, path = (run.dir or "").partition("://")
+    if not (run.dir or "").strip():
+        yield "run.dir", "run.dir is empty. Give a path, or null for runs/NAME."
+    elif remote and scheme not in ("s3", "gs"):
+        yield "run.dir", f"run.dir cannot be on {scheme}://. Use a local path, s3:// or gs://."
+    elif remote and not path.partition("/")[0]:
+        yield "run.dir", f"run.dir names no bucket. Write {scheme}://BUCKET/PATH."
+    elif not remote and scheme.startswith(("s3:", "gs:")):
+        yield "run.dir", f"run.dir={run.dir} would be a local folder. Write {scheme[:2]}://BUCKET/PATH."
+    if run.command is not None and not (run.command and run.command[0]):
+        yield "run.command", "run.command names no program. Give one, or null for the built-in trainer."
+
+
+def _cluster_problems(resolved: Resolved, spoilt: Set[str]) -> Iterator[tuple[str, str]]:
+    config, cluster = resolved.config, resolved.config.cluster
+    if cluster.accelerator not in PROFILES:
+        advice = suggest(cluster.accelerator, PROFILES)
+        yield "cluster.accelerator", f"cluster.accelerator={cluster.accelerator} has no profile. {advice}"
+        return
+    if "cluster" not in spoilt:
+        yield from hardware.slice_problems(cluster)
+        yield from _runtime_env_problems(cluster.runtime_env)
+    if cluster.backend == "local" and cluster.nodes > 1:
+        yield "cluster.nodes", f"cluster.nodes={cluster.nodes} needs cluster.backend=ray. `local` is one machine."
+    if cluster.world_size > MAX_WORKERS or cluster.devices > MAX_DEVICES:
+        limits = f"{MAX_WORKERS:,} workers and {MAX_DEVICES:,} devices"
+        yield "cluster.nodes", f"cluster asks for {cluster.devices:,} devices. The limits are {limits}."
+    elif not spoilt & {"cluster", "mesh"}:
+        problems = mesh_problems(config.mesh, cluster.devices)
+        # Where several axes are at fault together, the one just typed is the one to look at.
+        typed = [key for axis in config.mesh if resolved.origins[key := f"mesh.{axis}"] == COMMAND_LINE]
+        for fault, message in problems:
+            yield next((key for key in typed if key in message), fault), message
+        if not problems:
+            yield from hardware.layout_problems(cluster, resolved.mesh)
+        if not problems and config.run.command is None and not spoilt & {"trainer", "run"}:
+            yield from config.trainer.problems(resolved.mesh)
+
+
+def _runtime_env_problems(runtime_env: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    if "env_vars" in runtime_env:
+        names = runtime_env["env_vars"] if isinstance(runtime_env["env_vars"], Mapping) else {}
+        for name in filter(looks_secret, names):
+            key = f"cluster.runtime_env.env_vars.{name}"
+            yield key, f"{key} is a secret, and Ray would show it with the job. Name it in env_from_shell."
+
+
+def config_warnings(resolved: Resolved) -> Iterator[str]:
+    config, cluster = resolved.config, resolved.config.cluster
+
+    def at(key: str, message: str) -> str:
+        return f"{resolved.origins[key]}: {message}"
+
+    yield from (at(key, message) for key, message in hardware.layout_warnings(cluster, resolved.mesh))
+    if cluster.backend == "local" and cluster.address is not None:
+        yield at("cluster.address", "cluster.address is not used, since cluster.backend is local.")
+    for name, value in vars(config.watch).items():
+        if value is not None and config.run.command is None:
+            yield at(f"watch.{name}", f"watch.{name} is not used: it is for run.command.")
+    if config.allocator.kind == "system":
+        if config.env.get("MALLOC_CONF") and "jemalloc" not in (config.env.get("LD_PRELOAD") or ""):
+            yield at("env.MALLOC_CONF", "only jemalloc reads MALLOC_CONF, and allocator.kind is system.")
+    elif any(name in (config.env.get("LD_PRELOAD") or "") for name in ("tcmalloc", "mimalloc")):
+        yield at("env.LD_PRELOAD", "LD_PRELOAD names an allocator besides jemalloc. For it, set allocator.kind=system.")
+    if cluster.accelerator == "cpu":
+        count = str(cluster.devices_per_process)
+        if config.env.get("JAX_NUM_CPU_DEVICES", count) != count:
+            message = f"JAX_NUM_CPU_DEVICES differs from cluster.devices_per_process={count}, which sizes the mesh."
+            yield at("env.JAX_NUM_CPU_DEVICES", message)
+        if "--xla_force_host_platform_device_count" in (config.env.get("XLA_FLAGS") or ""):
+            message = f"cluster.devices_per_process={count} sets the CPU devices, not XLA_FLAGS' device count."
+            yield at("env.XLA_FLAGS", message)

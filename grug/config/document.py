@@ -1,0 +1,178 @@
+"""YAML and JSON as a tree of text with positions. Nothing gets a type here, so nothing is misread."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from grug.errors import ConfigError
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+MAX_EXPANDED_TEXT = 16 * MAX_BYTES
+
+_PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null", "map", "seq")}
+_TEXT_TAGS = {"tag:yaml.org,2002:str", "!"}
+_PASTING_FAULTS = {
+    r"^\s*```": "is a Markdown fence. Remove it",
+    r"(^|\s)(//|/\*)": "has a comment in JavaScript's style. Start comments with #",
+    "\xa0": "has a no-break space, as text copied from a web page does. Type a plain space",
+    r"^ *\t[^\"]*$": "is indented with a tab. Use spaces",
+}
+
+
+@dataclass(frozen=True)
+class Node:
+    value: Any
+    """Text, a list of nodes, a dict of nodes, or a value that came from Python."""
+    origin: str
+    bare: bool = False
+    """Text without quotes, which may therefore spell null."""
+    typed: bool = False
+    """Text from the command line, where `~` and the empty string are themselves."""
+
+    @property
+    def is_null(self) -> bool:
+        spellings = ("null",) if self.typed else ("", "~", "null", "Null", "NULL")
+        return self.value is None or (self.bare and self.value in spellings)
+
+
+def decode_text(data: bytes, name: str) -> str:
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{name}: is larger than {MAX_BYTES // 2**20} MiB, the limit for a config. Is it one?")
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{name}:{line}: is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+
+
+def parse(text: str, name: str, problems: list[str], *, lines: bool = True) -> Node:
+    """Reads one document. Faults that leave the rest readable go to `problems`, and others are raised."""
+    import yaml
+
+    if text.lstrip().startswith("{"):
+        text = re.sub(r"\\\\|\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", _join_surrogates, text, flags=re.I)
+    builder = _Builder(name, problems, lines)
+    try:
+        return builder.document(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # The scanner reads ahead, and can meet its own limit first.
+            builder.count(builder.place(error.problem_mark), 0, 0, MAX_DEPTH + 1)
+        # PyYAML's own message quotes the line, which may hold a secret.
+        context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+        raise ConfigError(
+            f"{builder.place(error.problem_mark)}: is not valid YAML or JSON: {error.problem}{context}. "
+            + _syntax_advice(text, error.problem_mark.line if error.problem_mark else 0)
+        ) from None
+    except (yaml.YAMLError, UnicodeError):
+        raise ConfigError(f"{name}: holds control characters or bytes that are not text. Remove them.") from None
+
+
+def _syntax_advice(text: str, index: int) -> str:
+    # The parser often notices a fault only a line or two after it.
+    lines = list(enumerate(text.splitlines(), start=1))[max(index - 2, 0) : index + 1]
+    for number, line in reversed(lines):
+        for pattern, advice in _PASTING_FAULTS.items():
+            if re.search(pattern, line):
+                return f"Line {number} {advice}."
+    return "Indent with spaces, and quote text that holds ': ' or starts with a symbol."
+
+
+def _join_surrogates(match: re.Match[str]) -> str:
+    # JSON writes a character beyond U+FFFF as a pair of escapes, which YAML refuses.
+    return f"\\U{ord(bytes.fromhex(match[1] + match[2]).decode('utf-16-be')):08x}" if match[1] else match[0]
+
+
+class _Builder:
+    """Builds nodes from parser events, and counts what aliases expand to without expanding them."""
+
+    def __init__(self, name: str, problems: list[str], lines: bool) -> None:
+        self.name, self.problems, self.lines = name, problems, lines
+        self.anchors: dict[str, tuple[Node, int, int, int]] = {}
+        self.values = self.characters = self.deepest = 0
+
+    def place(self, mark: Any) -> str:
+        return f"{self.name}:{mark.line + 1}" if self.lines and mark else self.name
+
+    def document(self, events: Iterator[Any]) -> Node:
+        documents = []
+        for event in events:
+            if _type(event) == "DocumentStart":
+                node = self.node(next(events), events, 1)
+                if not node.is_null:
+                    documents.append(node)
+                if len(documents) > 1:
+                    raise ConfigError(f"{node.origin}: a second document starts here. Keep one, or use extends.")
+        return documents[0] if documents else Node(None, self.name)
+
+    def count(self, origin: str, values: int, characters: int, depth: int) -> None:
+        self.values += values
+        self.characters += characters
+        self.deepest = max(self.deepest, depth)
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"{origin}: is nested more than {MAX_DEPTH} levels deep, the limit for a config.")
+        if self.values > MAX_VALUES or self.characters > MAX_EXPANDED_TEXT:
+            raise ConfigError(
+                f"{origin}: with its aliases expanded, this passes the limit of {MAX_VALUES:,} values "
+                f"or {MAX_EXPANDED_TEXT // 2**20} MiB of text for a config."
+            )
+
+    def node(self, event: Any, events: Iterator[Any], depth: int) -> Node:
+        origin = self.place(event.start_mark)
+        if _type(event) == "Alias":
+            if event.anchor not in self.anchors:
+                raise ConfigError(f"{origin}: this alias names no complete anchor. Quote text that starts with *.")
+            node, values, characters, height = self.anchors[event.anchor]
+            self.count(origin, values, characters, depth + height)
+            return node
+        if event.tag is not None and event.tag not in _PLAIN_TAGS | _TEXT_TAGS:
+            self.problems.append(f"{origin}: a config is plain data and takes no tags. Quote text that starts with !.")
+        values, characters, deepest = self.values, self.characters, self.deepest
+        self.deepest = 0
+        self.count(origin, 1, len(getattr(event, "value", "")), depth)
+        if _type(event) == "Scalar":
+            node = Node(event.value, origin, bare=not event.style and event.tag not in _TEXT_TAGS)
+        else:
+            children = []
+            while _type(child := next(events)) not in ("SequenceEnd", "MappingEnd"):
+                children.append(self.node(child, events, depth + 1))
+            node = Node(children if _type(event) == "SequenceStart" else self.mapping(children), origin)
+        if event.anchor:
+            self.anchors[event.anchor] = node, self.values - values, self.characters - characters, self.deepest - depth
+        self.deepest = max(self.deepest, deepest)
+        return node
+
+    def mapping(self, children: list[Node]) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        inherited: dict[str, Node] = {}
+        for key, value in zip(children[::2], children[1::2], strict=True):
+            if not isinstance(key.value, str):
+                self.problems.append(f"{key.origin}: a key must be text. Quote a value that starts with {{ or [.")
+            elif key.value == "<<" and key.bare:
+                for source in value.value if isinstance(value.value, list) else [value]:
+                    if isinstance(source.value, dict):
+                        inherited |= {name: node for name, node in source.value.items() if name not in inherited}
+                    else:
+                        self.problems.append(f"{key.origin}: << merges a mapping or a list of mappings.")
+            elif key.value in own:
+                self.problems.append(
+                    f"{key.origin}: duplicate key {key.value}, first given at {own[key.value].origin}. Keep one."
+                )
+            else:
+                own[key.value] = replace(value, origin=key.origin)
+        return inherited | own
+
+
+def _type(event: Any) -> str:
+    return type(event).__name__.removesuffix("Event")

@@ -1,0 +1,129 @@
+"""How a gang lies on its accelerators: processes on nodes, nodes in slices, and mesh axes on devices."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from grug.config.profiles import PROFILES, Profile
+
+if TYPE_CHECKING:
+    from grug.config.schema import ClusterConfig
+
+_FLAT_TOPOLOGIES = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+_SMALL_CUBES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4")
+# Larger three-dimensional slices are built of 4x4x4 blocks, up to these sizes.
+_LARGEST_CUBE = {"v4": (12, 12, 16), "v5p": (16, 16, 24)}
+
+
+def topologies(accelerator: str) -> list[str]:
+    """The shapes of slice that Ray can place, smallest and then most compact first."""
+    if PROFILES[accelerator].topology_axes == 2:
+        return list(_FLAT_TOPOLOGIES)
+    xs, ys, zs = (range(4, limit + 1, 4) for limit in _LARGEST_CUBE[accelerator])
+    shapes = [(x, y, z) for x in xs for y in ys for z in zs if x <= y <= z]
+    return [*_SMALL_CUBES, *("x".join(map(str, s)) for s in sorted(shapes, key=lambda s: (math.prod(s), s[-1])))]
+
+
+def chips(topology: str) -> int:
+    return math.prod(map(int, topology.split("x")))
+
+
+def chips_per_host(profile: Profile, topology: str) -> int:
+    # A flat slice of up to eight chips is one host.
+    return chips(topology) if profile.topology_axes == 2 and chips(topology) <= 8 else profile.devices_per_node
+
+
+def implied_settings(cluster: Mapping[str, Any], *, nodes_given: bool) -> dict[str, Any]:
+    """The cluster settings that the user left to the accelerator's profile."""
+    profile = PROFILES.get(cluster["accelerator"], PROFILES["cpu"])
+    processes, devices, implied = cluster["processes_per_node"], cluster["devices_per_process"], {}
+    if profile.platform == "tpu":
+        known = topologies(cluster["accelerator"])
+        wanted = cluster["nodes"] * (devices or profile.devices_per_node) / cluster["slices"]
+        topology = cluster["topology"] or next((each for each in known if chips(each) == wanted), None)
+        per_host = chips_per_host(profile, topology) if topology in known else profile.devices_per_node
+        implied = {"topology": topology, "processes_per_node": 1, "devices_per_process": per_host}
+        if topology in known and not nodes_given:
+            implied["nodes"] = cluster["slices"] * chips(topology) // per_host
+    elif processes is None:
+        implied = {"processes_per_node": max(profile.devices_per_node // (devices or 1), 1), "devices_per_process": 1}
+    else:
+        implied = {"devices_per_process": max(profile.devices_per_node // processes, 1)}
+    return {name: value for name, value in implied.items() if cluster[name] is None or name == "nodes"}
+
+
+def device_order(mesh: Mapping[str, int]) -> list[str]:
+    """The axes from the outermost to the innermost. `data` goes outside, where the links are slowest."""
+    return sorted(mesh, key=lambda axis: axis != "data")
+
+
+def expert_span(mesh: Mapping[str, int]) -> int:
+    """How many consecutive devices one expert group is spread over."""
+    order = device_order(mesh)
+    return math.prod(mesh[axis] for axis in order[order.index("expert") :]) if mesh.get("expert", 1) > 1 else 1
+
+
+def nodes_per_expert_group(cluster: "ClusterConfig", mesh: Mapping[str, int]) -> int:
+    """The fewest consecutive nodes that hold whole expert groups."""
+    return math.lcm(expert_span(mesh), cluster.devices_per_node) // cluster.devices_per_node
+
+
+def slice_problems(cluster: "ClusterConfig") -> Iterator[tuple[str, str]]:
+    """As (dotted key at fault, message)."""
+    profile = cluster.profile
+    if profile.platform != "tpu":
+        for name, unset in (("topology", None), ("slices", 1)):
+            if getattr(cluster, name) != unset:
+                yield f"cluster.{name}", f"cluster.{name} is for TPUs, and the accelerator is {cluster.accelerator}."
+        return
+    known, topology = topologies(cluster.accelerator), cluster.topology
+    if cluster.ranks_per_node != 1:
+        yield "cluster.processes_per_node", "A TPU host runs one process. Set cluster.processes_per_node=1."
+    if topology not in known:
+        well_formed = topology and re.fullmatch(r"[0-9]{1,4}(x[0-9]{1,4}){0,2}", topology)
+        wanted = chips(str(topology)) if well_formed else cluster.devices / cluster.slices
+        near = ", ".join(sorted(known, key=lambda each: abs(chips(each) - wanted))[:4])
+        key, shown = ("topology", topology) if topology else ("nodes", f"{cluster.nodes} in {cluster.slices} slice(s)")
+        yield (
+            f"cluster.{key}",
+            f"cluster.{key}={shown} is no {cluster.accelerator} slice. Set cluster.topology: {near}.",
+        )
+        return
+    per_host = chips_per_host(profile, str(topology))
+    for name, needed in (
+        ("devices_per_process", per_host),
+        ("nodes", cluster.slices * chips(str(topology)) // per_host),
+    ):
+        if getattr(cluster, name) != needed:
+            whole = f"{cluster.slices} whole {cluster.accelerator} slice(s) of {topology}"
+            yield (
+                f"cluster.{name}",
+                f"cluster.{name}={getattr(cluster, name)} does not fit {whole}. Set it to {needed}.",
+            )
+
+
+def layout_problems(cluster: "ClusterConfig", mesh: Mapping[str, int]) -> Iterator[tuple[str, str]]:
+    if mesh.get("data", 1) % cluster.slices:
+        per_slice = cluster.devices // cluster.slices
+        yield (
+            "cluster.slices",
+            f"Only mesh.data may cross slices, and {mesh.get('data', 1)} is no multiple of "
+            f"cluster.slices={cluster.slices}. Make the other axes divide one slice's {per_slice} devices.",
+        )
+
+
+def layout_warnings(cluster: "ClusterConfig", mesh: Mapping[str, int]) -> Iterator[tuple[str, str]]:
+    profile = cluster.profile
+    if profile.platform != "gpu":
+        return
+    if cluster.devices_per_node > profile.devices_per_node:
+        usual = f"a {cluster.accelerator} node usually has {profile.devices_per_node}"
+        yield "cluster.processes_per_node", f"each node needs {cluster.devices_per_node} GPUs, and {usual}."
+    if nodes_per_expert_group(cluster, mesh) > profile.nvlink_nodes:
+        domain = profile.nvlink_nodes * cluster.devices_per_node
+        yield (
+            "mesh.expert",
+            f"mesh.expert={mesh['expert']} does not fit in NVLink domains of {domain} GPUs, so tokens will cross "
+            "the slower network between nodes.",
+        )

@@ -1,0 +1,43 @@
+"""The settings that `grug set` can change while a run goes on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from grug.config.environment import Layer
+from grug.config.loading import load
+from grug.config.nearest import nearest
+from grug.config.overrides import split_overrides
+from grug.config.resolved import Resolved
+from grug.errors import ConfigError
+
+GRUG_SET = "grug set"
+DECAY_KEYS = ("allocator.dirty_decay_ms", "allocator.muzzy_decay_ms")
+CADENCE_KEYS = tuple(f"checkpoint.{name}" for name in ("every_steps", "every_time", "keep_last", "keep_every_steps"))
+_KEYS = DECAY_KEYS + CADENCE_KEYS
+
+
+def live_overrides(words: Sequence[str]) -> dict[str, str]:
+    """Each key with its text. No other key's value goes further than this, since it may be a secret."""
+    problems: list[str] = []
+    given = {key.replace("-", "_"): text for key, text in split_overrides(words, problems)}
+    for key in given:
+        if key not in _KEYS:
+            match = DECAY_KEYS[0] if key == "env.MALLOC_CONF" else nearest(key, _KEYS, 0.85)
+            advice = f"Did you mean {match}?" if match else "For others, use `grug stop` and then `grug resume`."
+            problems.append(f"{key} cannot change in a live run. These can: {', '.join(_KEYS)}. {advice}")
+    if problems:
+        raise ConfigError(*problems)
+    return given
+
+
+def with_live(resolved: Resolved, given: dict[str, str]) -> Resolved:
+    """The config after `grug set`, which is the origin of the new values."""
+    changed = load(resolved, [f"{key}={text}" for key, text in given.items()], shell={})
+    options = tuple(f"{key.partition('.')[2]}:" for key in given if key in DECAY_KEYS)
+    environment = tuple(
+        replace(setting, origin=GRUG_SET)
+        if setting.policy and setting.layer == Layer.COMMAND_LINE and index >= len(changed.environment) - len(options)
+        else setting
+        for index, setting in enumerate(changed.environment)
+    )
+    return replace(changed, origins={**changed.origins, **dict.fromkeys(given, GRUG_SET)}, environment=environment)

@@ -1,0 +1,212 @@
+"""Applies every layer to make a resolved config, or reports all that is wrong with it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from grug.config import env_layers, hardware
+from grug.config.checks import config_problems, config_warnings
+from grug.config.document import Node
+from grug.config.environment import EnvSetting, Layer
+from grug.config.kinds import defaults_of
+from grug.config.overrides import split_overrides
+from grug.config.reader import Reader, from_python
+from grug.config.resolved import Resolved, plain
+from grug.config.schema import LaunchConfig
+from grug.config.secrets import looks_secret
+from grug.config.sources import read_documents
+from grug.config.tree import COMMAND_LINE, CONFIG_OBJECT, DEFAULT, Leaf, Tree, leaves, merge, values
+from grug.config.units import ByteSize, Duration
+from grug.errors import ConfigError
+
+Source = str | os.PathLike[str] | LaunchConfig | Resolved
+
+
+def load(
+    source: Source,
+    overrides: Sequence[str] = (),
+    *,
+    schema: type[LaunchConfig] | None = None,
+    command: Sequence[str] | None = None,
+    shell: Mapping[str, str] | None = None,
+) -> Resolved:
+    """Resolves a preset's name, a path, a URL or a config object, under the shell and the overrides.
+
+    A `Resolved` keeps the layers that it has, and takes only its missing secrets from the present shell.
+    """
+    return load_layers([source], overrides, schema=schema, command=command, shell=shell)
+
+
+def load_layers(
+    sources: Sequence[Source],
+    overrides: Sequence[str] = (),
+    *,
+    schema: type[LaunchConfig] | None = None,
+    command: Sequence[str] | None = None,
+    shell: Mapping[str, str] | None = None,
+) -> Resolved:
+    """As `load`, for files and objects that go over one another. The first is the weakest, and gives the class."""
+    source = sources[0]
+    schema = _schema_for(source, schema)
+    shell = os.environ if shell is None else shell
+    if isinstance(source, Resolved) and type(source.config) is not schema:
+        source = Resolved.from_json(source.to_json(), secrets=source.secrets, schema=schema)
+    stored = source if isinstance(source, Resolved) else None
+    reader = Reader(schema)
+    problems = reader.problems
+
+    tree, settings = _stored_layers(stored, reader) if stored else _config_layers(sources, reader)
+    typed: list[EnvSetting] = []
+    for layer in _command_line(overrides, command, reader):
+        tree = merge(tree, layer)
+        typed += env_layers.settings_of(layer, Layer.COMMAND_LINE, problems)
+    tree = reader.complete(tree, reader.root, (), "config")
+
+    from_shell = tree["env_from_shell"]
+    if stored:
+        names = [*from_shell.value, *filter(looks_secret, stored.config.env_from_shell)]
+        from_shell = replace(from_shell, value=list(dict.fromkeys(names)))
+    missing = set(from_shell.value) - {setting.name for setting in settings if stored}
+    captured = env_layers.shell_settings(shell, missing, only_named=stored is not None)
+    problems += env_layers.value_problems(captured) + env_layers.value_problems(typed)
+    jemalloc = tree["allocator"]["kind"].value == "jemalloc"
+    settled = env_layers.settle([*settings, *captured, *typed], from_shell, jemalloc=jemalloc, problems=problems)
+    tree = merge(tree | {"env": {}}, settled.tree)
+    tree = merge(tree, {"run": {"dir": _run_dir(tree["run"])}, "mesh": _yielded_axes(tree["mesh"])})
+    tree = merge(tree, {"cluster": _from_profile(tree["cluster"])})
+
+    resolved = Resolved(
+        config=_decode(schema, values(tree), problems),
+        origins={**_extra_origins(stored), **{key: leaf.origin for key, leaf in leaves(tree)}},
+        environment=settled.settings,
+        secrets=settled.secrets,
+        schema=stored.schema if stored else (schema.__module__, schema.__qualname__),
+        extra=stored.extra if stored else {},
+    )
+    problems += config_problems(resolved, reader.spoilt)
+    if problems:
+        raise ConfigError(*dict.fromkeys(problems))
+    return replace(resolved, warnings=tuple(config_warnings(resolved)))
+
+
+def _schema_for(source: Any, schema: Any) -> type[LaunchConfig]:
+    if not isinstance(source, str | os.PathLike | LaunchConfig | Resolved):
+        raise ConfigError(f"A config is a preset's name, a path, a URL or a LaunchConfig, not {type(source).__name__}.")
+    config = source.config if isinstance(source, Resolved) else source
+    schema = schema or (type(config) if isinstance(config, LaunchConfig) else LaunchConfig)
+    if not (isinstance(schema, type) and issubclass(schema, LaunchConfig)):
+        raise ConfigError(f"schema must be a subclass of LaunchConfig, not {schema!r}.")
+    if vars(schema).get("__annotations__") and "__dataclass_fields__" not in vars(schema):
+        raise ConfigError(f"{schema.__qualname__} adds fields, so it needs @dataclass(frozen=True).")
+    return schema
+
+
+def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[EnvSetting]]:
+    """The defaults, and over them the files and objects."""
+    tree = reader.layer(from_python(defaults_of(reader.schema), DEFAULT))
+    if reader.problems:
+        raise ConfigError(*reader.problems)
+    settings = env_layers.settings_of(tree, Layer.DEFAULT, reader.problems)
+    reader.problems += env_layers.value_problems(settings)
+    documents = []
+    for source in sources:
+        if isinstance(source, LaunchConfig):
+            documents.append(from_python(source, CONFIG_OBJECT, defaults_of(type(source))))
+        else:
+            documents += read_documents(os.fspath(source), reader.problems)
+    for document in documents:
+        layer = reader.layer(document)
+        tree = merge(tree, layer)
+        # The axes that a document lists take its order, in the places that they hold.
+        listed = layer.get("mesh", {})
+        order = iter(listed)
+        axes = [next(order) if axis in listed else axis for axis in tree["mesh"]]
+        tree["mesh"] = {axis: tree["mesh"][axis] for axis in axes}
+        given = env_layers.settings_of(layer, Layer.CONFIG, reader.problems)
+        reader.problems += env_layers.value_problems(given)
+        settings += given
+    return tree, settings
+
+
+def _stored_layers(stored: Resolved, reader: Reader) -> tuple[Tree, list[EnvSetting]]:
+    def restore(tree: Any, key: str) -> Any:
+        if isinstance(tree, Leaf):
+            return Leaf(tree.value, stored.origins.get(key, DEFAULT))
+        return {name: restore(child, f"{key}.{name}" if key else name) for name, child in tree.items()}
+
+    settings = [
+        replace(setting, value=stored.secrets[setting.name])
+        if setting.value and looks_secret(setting.name)
+        else setting
+        for setting in stored.environment
+        # A secret whose value is gone comes from the shell again, unless its last word was to remove it.
+        if not looks_secret(setting.name)
+        or setting.name in stored.secrets
+        or (setting.value is None and setting.name in stored.config.env)
+    ]
+    return restore(reader.layer(from_python(plain(stored.config), "stored config")), ""), settings
+
+
+def _extra_origins(stored: Resolved | None) -> dict[str, str]:
+    """The origins of stored settings that the schema at hand lacks."""
+    if stored is None or not stored.extra:
+        return {}
+    return {key: origin for key, origin in stored.origins.items() if key.partition(".")[0] in stored.extra}
+
+
+def _command_line(overrides: Sequence[str], command: Sequence[str] | None, reader: Reader) -> list[Tree]:
+    if isinstance(overrides, str | Mapping) or not all(isinstance(word, str) for word in overrides):
+        raise ConfigError('overrides is a list of text, such as ["run.steps=60"].')
+    layers = [
+        reader.layer(Node(text, COMMAND_LINE, bare=True, typed=True), key.split("."))
+        for key, text in split_overrides(overrides, reader.problems)
+    ]
+    if command is not None:
+        if any("command" in layer.get("run", {}) for layer in layers):
+            reader.problems.append("command line: both run.command and `-- COMMAND` are given. Keep one.")
+        layers.append(reader.layer(from_python(command, COMMAND_LINE), ("run", "command")))
+    return layers
+
+
+def _run_dir(run: Tree) -> Leaf:
+    if run["dir"].value is None:
+        return Leaf(f"runs/{run['name'].value}", run["dir"].origin)
+    path = run["dir"].value.removeprefix("file://").removeprefix("local://")
+    return Leaf(os.path.expanduser(path), run["dir"].origin)
+
+
+def _from_profile(cluster: Tree) -> Tree:
+    """What the profile implied before is worked out again, since an override may have changed its premises."""
+    implied = [name for name, leaf in cluster.items() if isinstance(leaf, Leaf) and leaf.origin.endswith(" profile")]
+    unset = {name: Leaf(1 if name == "nodes" else None, DEFAULT) for name in implied}
+    cluster = cluster | unset
+    found = hardware.implied_settings(values(cluster), nodes_given=cluster["nodes"].origin != DEFAULT)
+    return unset | {name: Leaf(value, f"{cluster['accelerator'].value} profile") for name, value in found.items()}
+
+
+def _yielded_axes(mesh: Tree) -> Tree:
+    """An axis that is -1 only by default gives way to one that the user made -1."""
+    free = [axis for axis, leaf in mesh.items() if leaf.value == -1]
+    chosen = any(mesh[axis].origin != DEFAULT for axis in free)
+    return {axis: Leaf(1, DEFAULT) for axis in free if chosen and mesh[axis].origin == DEFAULT}
+
+
+def _decode(schema: type[LaunchConfig], data: dict[str, Any], problems: list[str]) -> LaunchConfig:
+    """draccus sees merged values of the right types, which leaves it nothing to guess."""
+    import draccus
+
+    draccus.decode.register(Duration, lambda value, path: Duration(value))
+    draccus.decode.register(ByteSize, lambda value, path: ByteSize(value))
+    try:
+        return draccus.decode(schema, data)
+    except Exception as error:
+        # draccus buries what a user's __post_init__ says under errors of its own.
+        cause: BaseException = error
+        while type(cause).__module__.startswith("draccus") and cause.__cause__:
+            cause = cause.__cause__
+        if isinstance(cause, ConfigError):
+            problems += cause.problems
+        elif not (problems and type(cause).__module__.startswith("draccus")):
+            problems.append(f"{schema.__qualname__}: {cause}")
+        raise ConfigError(*problems) from None

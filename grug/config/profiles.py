@@ -1,0 +1,115 @@
+"""What each accelerator is, and what it needs in its environment. Only grug's defaults are weaker."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from grug.errors import ConfigError
+
+if TYPE_CHECKING:
+    from grug.config.schema import LaunchConfig
+
+GB, MiB, GiB = 10**9, 2**20, 2**30
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    value: str
+    """For a variable that merges, one flag."""
+    reason: str
+
+
+@dataclass(frozen=True)
+class Profile:
+    platform: Literal["cpu", "gpu", "tpu"]
+    entries: tuple[Entry, ...]
+    devices_per_node: int = 1
+    device_memory: int | None = None
+    host_memory: int | None = None
+    """Of the usual node. None where that varies too much to say."""
+    nvlink_nodes: int = 1
+    """How many nodes one NVLink domain can span."""
+    ray_name: str | None = None
+    """The TPU generation, as Ray's slice placement spells it."""
+    topology_axes: int = 0
+    ragged_chips: float = math.inf
+    """The largest slice for which XLA compiles `ragged_all_to_all`. 0 where it has no kernel."""
+
+
+_CPU = (
+    Entry("JAX_PLATFORMS", "cpu", "JAX otherwise claims any accelerator that it finds"),
+    Entry("JAX_NUM_CPU_DEVICES", "{grug.config.cluster.devices_per_process}", "a process otherwise has one CPU device"),
+    Entry("JAX_CPU_COLLECTIVES_IMPLEMENTATION", "gloo", "collectives have to cross processes"),
+)
+_GPU = (
+    Entry("JAX_PLATFORMS", "cuda,cpu", "a CUDA backend that fails to start is then an error"),
+    Entry("CUDA_DEVICE_ORDER", "PCI_BUS_ID", "device masks then count as nvidia-smi does"),
+    Entry("XLA_FLAGS", "--xla_gpu_enable_latency_hiding_scheduler=true", "collectives then overlap with compute"),
+    Entry(
+        "XLA_FLAGS",
+        "--xla_gpu_nccl_termination_timeout_seconds=600",
+        "a rank otherwise waits for ever for a peer that never joins a collective",
+    ),
+)
+_OVERLAP_LIMIT = "--xla_gpu_experimental_parallel_collective_overlap_limit"
+_GB200 = (
+    *_GPU,
+    Entry("JAX_ENABLE_PGLE", "false", "the step is then never profiled and compiled again in mid-run"),
+    Entry("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "192", "offloaded state outgrows the default 64 GB of pinned memory"),
+    Entry("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async", "CUDA's pool can remap free memory that has fragmented"),
+    Entry("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75", "NCCL and CUDA's libraries allocate outside the pool"),
+    Entry("XLA_FLAGS", "--xla_gpu_memory_limit_slop_factor=85", "the scheduler then spends less memory on overlap"),
+    Entry("XLA_FLAGS", "--xla_gpu_enable_command_buffer=", "turns CUDA graphs off, as Marin's run on 704 GB200s does"),
+    Entry("XLA_FLAGS", f"{_OVERLAP_LIMIT}=4", "up to four collectives may then be in flight at once"),
+)
+_RAGGED_OVERLAP = Entry("XLA_FLAGS", f"{_OVERLAP_LIMIT}=1", "ragged dispatch needs its collectives one at a time")
+_OFFLOAD_OVERLAP = Entry("XLA_FLAGS", f"{_OVERLAP_LIMIT}=1", "offloaded activations need collectives one at a time")
+_TPU = (Entry("JAX_PLATFORMS", "tpu,cpu", "a TPU backend that fails to start is then an error"),)
+
+
+def _tpu_with_vmem(kib: int) -> tuple[Entry, ...]:
+    reason = "one fused operation may then use more of the chip's vector memory"
+    return (*_TPU, Entry("LIBTPU_INIT_ARGS", f"--xla_tpu_scoped_vmem_limit_kib={kib}", reason))
+
+
+PROFILES = {
+    "cpu": Profile("cpu", _CPU, ragged_chips=0),
+    "a100": Profile("gpu", _GPU, 8, 80 * GiB),
+    "h100": Profile("gpu", _GPU, 8, 81_559 * MiB),
+    "gb200": Profile("gpu", _GB200, 4, 189_471 * MiB, 890 * GB, nvlink_nodes=18),
+    "v4": Profile("tpu", _TPU, 4, 32 * GiB, ray_name="v4", topology_axes=3),
+    "v5e": Profile(
+        "tpu", _tpu_with_vmem(50_000), 4, 16 * GiB, 192 * GB, ray_name="v5litepod", topology_axes=2, ragged_chips=16
+    ),
+    "v5p": Profile("tpu", _tpu_with_vmem(50_000), 4, 95 * GiB, 448 * GB, ray_name="v5p", topology_axes=3),
+    "v6e": Profile("tpu", _tpu_with_vmem(98_304), 4, 32 * GiB, 720 * GB, ray_name="v6e", topology_axes=2),
+}
+
+
+def uses_ragged_dispatch(config: "LaunchConfig") -> bool:
+    """It follows the config and not this machine, so that a laptop compiles the step that the cluster runs."""
+    model, cluster = config.trainer.model, config.cluster
+    if model.capacity_factor is not None or model.dropless_dispatch == "rounds":
+        return False
+    if model.dropless_dispatch == "auto":
+        return cluster.devices / cluster.slices <= cluster.profile.ragged_chips
+    # A larger slice may be forced, since a later libtpu may compile for it.
+    if not cluster.profile.ragged_chips:
+        raise ConfigError(
+            f"trainer.model.dropless_dispatch=ragged needs ragged collectives, which {cluster.accelerator} lacks. "
+            "Use auto or rounds."
+        )
+    return True
+
+
+def entries_for(config: "LaunchConfig") -> tuple[Entry, ...]:
+    """The profile's entries, as the built-in trainer's dispatch and offload need them."""
+    profile = config.cluster.profile
+    if config.run.command is not None:
+        return profile.entries
+    ragged = uses_ragged_dispatch(config)
+    if profile.platform != "gpu" or not (ragged or config.offload.activations):
+        return profile.entries
+    others = (entry for entry in profile.entries if not entry.value.startswith(_OVERLAP_LIMIT))
+    return (*others, _RAGGED_OVERLAP if ragged else _OFFLOAD_OVERLAP)

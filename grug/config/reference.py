@@ -1,0 +1,121 @@
+"""The reference page and the JSON Schema, both made from the dataclasses."""
+
+import dataclasses
+import json
+from typing import Any
+
+from grug.config.catalog import by_section, meaning_of, settings_of, type_text, value_text, values_of, written
+from grug.config.kinds import Kind, fields_of
+from grug.config.scalars import BOOLEANS, NUMBER
+from grug.config.schema import LaunchConfig
+from grug.config.units import DURATION_PATTERN, SIZE_PATTERN, ByteSize, Duration
+
+Json = dict[str, Any]
+
+_HEADER = """\
+# Settings
+
+Every key of a config. [Configs](config.md) says how values are written and which layer wins.
+`scripts/generate-reference` writes this page from the dataclasses, so make changes there.
+"""
+# An editor gives 1.10 and true their YAML types, where grug keeps the text.
+_ANY_SCALAR = ["string", "number", "boolean"]
+
+
+def generated_files() -> dict[str, str]:
+    """The text of each generated file, by its path in the repository."""
+    return {
+        "docs/reference.md": reference_page(LaunchConfig),
+        "docs/config.schema.json": json.dumps(json_schema(LaunchConfig), indent=2) + "\n",
+    }
+
+
+def reference_page(schema: type) -> str:
+    blocks = [_HEADER.rstrip()]
+    for section, settings in by_section(settings_of(schema)):
+        blocks += [f"## {section.key}", section.meaning] if section else ["## Top level"]
+        cells = [(f"`{s.key}`", type_text(s.kind), f"`{value_text(s.value, s.kind)}`", s.meaning) for s in settings]
+        rows = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in cells]
+        if rows:
+            blocks.append("\n".join(["| Key | Type | Default | Meaning |", "|---|---|---|---|", *rows]))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def json_schema(schema: type) -> Json:
+    """Describes a file as people type it. Checks that need several settings are left to `grug plan`."""
+    root = _section(schema, None, "#", ())
+    own = {
+        "$schema": {"type": "string"},
+        "extends": {
+            "description": "A preset, a path relative to this file, or a list of them. Later ones win.",
+            "type": ["string", "array", "null"],
+            "items": {"type": "string"},
+        },
+    }
+    header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "grug config"}
+    return header | root | {"type": "object", "properties": own | root["properties"]}
+
+
+def _section(section: type, instance: Any, pointer: str, inside: tuple[type, ...]) -> Json:
+    if section in inside:
+        return {"type": ["object", "null"]}
+    values = values_of(section, instance)
+    properties: Json = {}
+    dotted: dict[str, str] = {}
+    for name, kind in fields_of(section).items():
+        here, value = f"{pointer}/properties/{name}", values.get(name, dataclasses.MISSING)
+        described: Json = {"description": meaning_of(section, name)}
+        if kind.form != "section" and value is not dataclasses.MISSING:
+            described["default"] = written(value, kind)
+        properties[name] = described | _value(kind, value, here, (*inside, section))
+        dotted |= _other_spellings(name, properties[name], here)
+    patterns = {f"^{pattern}$": {"$ref": target} for pattern, target in dotted.items() if pattern not in properties}
+    result = {"type": ["object", "null"], "properties": properties, "additionalProperties": False}
+    return result | ({"patternProperties": patterns} if patterns else {})
+
+
+def _other_spellings(name: str, schema: Json, pointer: str) -> dict[str, str]:
+    """Patterns for a key with dashes, and for the dotted keys under it, each with the place of its schema."""
+    spelling = name.replace("_", "[-_]")
+    found = {spelling: pointer}
+    for child, inner in schema.get("properties", {}).items():
+        below = _other_spellings(child, inner, f"{pointer}/properties/{child}")
+        found |= {f"{spelling}\\.{pattern}": target for pattern, target in below.items()}
+    if isinstance(schema.get("additionalProperties"), dict):
+        found[f"{spelling}\\..+"] = f"{pointer}/additionalProperties"
+    return found
+
+
+def _value(kind: Kind, default: Any, pointer: str, inside: tuple[type, ...]) -> Json:
+    null = ["null"] if kind.optional else []
+    if kind.form == "any":
+        return {}
+    if kind.form == "section":
+        return _section(kind.cls, default, pointer, inside)
+    if kind.form == "mapping":
+        item = _value(kind.item, None, f"{pointer}/additionalProperties", inside)
+        return {"type": ["object", "null"], "additionalProperties": item}
+    if kind.form == "list":
+        item = _value(kind.item, None, f"{pointer}/anyOf/0/items", inside)
+        return {"anyOf": [{"type": ["array", *null], "items": item}, {"$ref": f"{pointer}/anyOf/0/items"}]}
+    if kind.form == "choice":
+        # To an editor that reads YAML 1.1, a bare `off` is false.
+        flags = [BOOLEANS[choice] for choice in kind.choices if choice in BOOLEANS]
+        return {"enum": list(dict.fromkeys([*kind.choices, *flags, *([None] if kind.optional else [])]))}
+    if kind.cls is str:
+        return {"type": [*_ANY_SCALAR, *null]}
+    if kind.cls is bool:
+        spellings = [spell(word) for word in BOOLEANS for spell in (str.lower, str.title, str.upper)]
+        return {"type": ["boolean", "string", *null], "pattern": f"^({'|'.join(spellings)})$"}
+    if kind.cls is Duration:
+        # Zero is the one duration that needs no unit.
+        return {"type": ["string", "integer", *null], "pattern": f"^({DURATION_PATTERN})$", "minimum": 0, "maximum": 0}
+    pattern = f"{NUMBER.pattern}|{SIZE_PATTERN}" if kind.cls is ByteSize else NUMBER.pattern
+    schema: Json = {
+        "type": ["number" if kind.cls is float else "integer", "string", *null],
+        "pattern": f"^({pattern})$",
+    }
+    for bounds in kind.bounds:
+        limits = {"minimum": bounds.at_least, "exclusiveMinimum": bounds.above, "maximum": bounds.at_most}
+        schema |= {word: limit for word, limit in limits.items() if limit is not None}
+    return schema

@@ -1,0 +1,38 @@
+"""Checked settings with their origins, and how a stronger layer goes over a weaker one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+DEFAULT = "default"
+CONFIG_OBJECT = "config object"
+SHELL = "shell"
+COMMAND_LINE = "command line"
+
+
+@dataclass(frozen=True)
+class Leaf:
+    value: Any
+    origin: str
+
+
+Tree = dict[str, Any]
+"""Each value is a Leaf or a Tree. A list is one leaf, so a stronger layer replaces it whole."""
+
+
+def merge(weaker: Any, stronger: Any) -> Any:
+    if not (isinstance(weaker, dict) and isinstance(stronger, dict)):
+        return stronger
+    return weaker | {name: merge(weaker.get(name), child) for name, child in stronger.items()}
+
+
+def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Leaf]]:
+    for name, child in tree.items():
+        if isinstance(child, Leaf):
+            yield prefix + name, child
+        else:
+            yield from leaves(child, f"{prefix}{name}.")
+
+
+def values(tree: Any) -> Any:
+    return tree.value if isinstance(tree, Leaf) else {name: values(child) for name, child in tree.items()}
