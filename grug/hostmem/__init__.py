@@ -1,0 +1,1 @@
+"""Host memory: finding jemalloc, proving its settings, and measuring processes."""

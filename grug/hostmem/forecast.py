@@ -1,0 +1,111 @@
+"""How much host memory a run will need on each node. A pure function of its config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from grug import shapes
+from grug.config.schema import LaunchConfig
+from grug.config.units import size
+
+MiB = 2**20
+
+# Python, JAX, the compiler and the data loader. The CPU's is measured; the others are assumptions.
+_RUNTIME = {"cpu": 290 * MiB, "gpu": 4096 * MiB, "tpu": 8192 * MiB}
+_RESTORE_WINDOW = 256 * MiB
+# Freed pages that the next buffers do not happen to reuse, as a share of the buffers that come and go.
+_STRANDED_SHARE = 0.1
+# Without purging, or under glibc, about one more round of buffers stays resident across saves.
+_UNPURGED_SHARE = 1.0
+
+
+@dataclass(frozen=True)
+class Forecast:
+    per_process: Mapping[str, int] | None
+    """None where the user's own trainer has not stated its sizes."""
+    processes: int
+    limit: int | None
+
+    @property
+    def peak(self) -> int | None:
+        return None if self.per_process is None else sum(self.per_process.values()) * self.processes
+
+    @property
+    def problem(self) -> str | None:
+        if self.peak is None or self.limit is None or self.peak <= self.limit:
+            return None
+        advice = (
+            "Lower checkpoint.staging_per_process, offload less, or use more nodes. "
+            f"To run all the same, set cluster.host_memory_per_node={-(-self.peak // 2**30)}GiB."
+        )
+        return "\n".join(["The run would exhaust host memory.", *self.lines(), advice])
+
+    def lines(self) -> list[str]:
+        if self.per_process is None or self.peak is None:
+            return ["Host memory: unknown for your own command. Set memory.checkpoint for a forecast."]
+        limit = "" if self.limit is None else f", of {size(self.limit)}"
+        rows = [*self.per_process.items(), (f"in each process, times {self.processes}", self.peak // self.processes)]
+        return [f"Host memory forecast: {size(self.peak)} on each node{limit}"] + [
+            f"  {size(amount):>10}  {name.replace('_', ' ')}" for name, amount in rows
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"peak_bytes_per_node": self.peak, "limit_bytes_per_node": self.limit, "per_process": self.per_process}
+
+
+def forecast(config: LaunchConfig, mesh: Mapping[str, int], node_memory: int | None = None) -> Forecast:
+    """`node_memory` is the node's own, where there is a node to ask."""
+    cluster = config.cluster
+    limit = cluster.host_memory_per_node or cluster.profile.host_memory or node_memory
+    return Forecast(_per_process(config, mesh), cluster.ranks_per_node, limit)
+
+
+def _per_process(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, int] | None:
+    cluster, stated = config.cluster, config.memory
+    items, passing = {}, 0
+    if config.run.command is not None:
+        if stated.checkpoint is None:
+            return None
+        checkpoint = read = int(stated.checkpoint)
+        items["offloaded_state"] = int(stated.offloaded_per_process or 0)
+    else:
+        state, offload = shapes.state_bytes(config, mesh), config.offload
+        checkpoint, read = state.checkpoint, (state.weights + state.optimizer) * cluster.devices_per_rank
+        offloaded = (
+            state.weights * offload.master_weights
+            + state.optimizer * offload.optimizer
+            + state.activations * offload.activations
+        )
+        items["offloaded_state"] = offloaded * cluster.devices_per_rank
+        if cluster.profile.platform == "cpu":
+            held = state.weights + state.optimizer + state.activations - offloaded
+            items["cpu_device_arrays"] = held * cluster.devices_per_rank
+            passing = items["cpu_step_scratch"] = _cpu_scratch(config, state) * cluster.devices_per_rank
+
+    staging = min(checkpoint // cluster.world_size, config.checkpoint.staging_per_process)
+    window = min(_RESTORE_WINDOW, config.checkpoint.staging_per_process, read)
+    return items | {
+        "save_staging": staging,
+        "kept_by_allocator": int(staging * _kept_share(config)),
+        # A restore has ended before the first save or step begins, so only what it needs beyond them counts.
+        "restore": max(window - staging - passing, 0),
+        "runtime": int(stated.runtime_per_process or _RUNTIME[cluster.profile.platform]),
+    }
+
+
+def _cpu_scratch(config: LaunchConfig, state: shapes.StateBytes) -> int:
+    """For one device: the gradients and the update, and the float32 values that the backward pass needs."""
+    model, data = config.trainer.model, config.trainer.data
+    visits = model.top_k * (model.capacity_factor or 1.25) + model.shared_experts
+    in_a_layer = (
+        10 * model.hidden + 3 * model.heads * data.sequence + visits * (5 * model.expert_hidden + 3 * model.hidden)
+    )
+    per_token = in_a_layer * (1.5 if model.remat else model.layers) + 2 * model.vocab
+    return 2 * state.weights + int(4 * per_token * data.batch * data.sequence / config.cluster.devices)
+
+
+def _kept_share(config: LaunchConfig) -> float:
+    allocator = config.allocator
+    if allocator.kind == "system" or allocator.dirty_decay_ms < 0:
+        return _UNPURGED_SHARE
+    return _STRANDED_SHARE if allocator.dirty_decay_ms and allocator.reuse_large else 0
