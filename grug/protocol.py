@@ -1,0 +1,399 @@
+"""The messages between a worker's process, its supervisor and the launcher.
+
+They travel as lines of JSON and are never stored: all three ends come from one copy of grug.
+"""
+
+import json
+import socket
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+SUPERVISOR_SOCKET = "GRUG_SUPERVISOR"
+EVERY_RANK = -1
+EVERY_ATTEMPT = 0
+
+_TYPES: dict[str, type["Message"]] = {}
+
+
+@dataclass(frozen=True)
+class Message:
+    # A message that is not urgent waits a moment for others, so that they travel in one batch.
+    urgent: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        _TYPES[cls.__name__] = cls
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": type(self).__name__, **vars(self)}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Message":
+        return _TYPES[data["type"]](**{key: value for key, value in data.items() if key != "type"})
+
+
+class Envelope(NamedTuple):
+    """A message to or from one rank of one attempt. Those of an earlier attempt are dropped."""
+
+    attempt: int
+    rank: int
+    message: Message
+
+    def to_json(self) -> list[Any]:
+        return [self.attempt, self.rank, self.message.to_json()]
+
+    @staticmethod
+    def from_json(data: list[Any]) -> "Envelope":
+        return Envelope(data[0], data[1], Message.from_json(data[2]))
+
+
+class Channel:
+    """Lines of JSON over a socket. Any thread may send."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._lines = connection.makefile("rb")
+        self._sending = threading.Lock()
+
+    def send(self, data: Any) -> None:
+        """Send, unless the other end has gone: whoever reads this channel deals with that."""
+        line = json.dumps(data).encode() + b"\n"
+        with self._sending:
+            try:
+                self._socket.sendall(line)
+            except OSError:
+                return
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            while (line := self._lines.readline()).endswith(b"\n"):
+                yield json.loads(line)
+        except OSError:
+            return
+
+    def close(self) -> None:
+        with self._sending:
+            self._lines.close()
+            self._socket.close()
+
+
+# Between the launcher and its backend
+
+
+@dataclass(frozen=True)
+class Place(Message):
+    """Find a supervisor for every rank: with `afresh`, a new one."""
+
+    afresh: bool = False
+
+
+@dataclass(frozen=True)
+class Waiting(Message):
+    reason: str
+
+
+@dataclass(frozen=True)
+class Placed(Message):
+    nodes: list[dict[str, Any]]
+    """In node order: the `host` name, the `address` that other nodes reach it by, and any `gpus`."""
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Lost(Message):
+    """This rank's supervisor is gone, or with EVERY_RANK the whole backend."""
+
+    reason: str
+
+
+# Between the launcher and a supervisor
+
+
+@dataclass(frozen=True)
+class ReservePort(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class PortReserved(Message):
+    port: int
+
+
+@dataclass(frozen=True)
+class Prepare(Message):
+    """Work out the worker's environment on its node, and try it on a probe."""
+
+    seat: dict[str, Any]
+    address: str
+    briefing: dict[str, Any]
+    secrets: dict[str, str] = field(repr=False)
+    node_env: dict[str, str] | None = field(repr=False)
+    """Stands in for the supervisor's own environment when the node is the launcher's machine."""
+
+
+@dataclass(frozen=True)
+class Prepared(Message):
+    environment: dict[str, Any]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Start(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Running(Message):
+    pid: int
+    allocator: dict[str, Any] | None
+    """As the process read it back, or None while no Python process has reported."""
+
+
+@dataclass(frozen=True)
+class Output(Message):
+    urgent = False
+    lines: list[str]
+
+
+@dataclass(frozen=True)
+class StepSeen(Message):
+    """A line of output has matched `watch.step_pattern`."""
+
+    urgent = False
+    step: int
+    seconds: float
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Usage(Message):
+    urgent = False
+    rss_bytes: int
+    peak_rss_bytes: int
+    page_faults: int
+    training_page_faults: int = 0
+    """Those since the first step ended."""
+
+
+@dataclass(frozen=True)
+class SetDecay(Message):
+    decay: dict[str, int]
+    """`dirty_decay_ms`, `muzzy_decay_ms` or both."""
+
+
+@dataclass(frozen=True)
+class DumpStacks(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Stacks(Message):
+    text: str
+    frozen: bool
+
+
+@dataclass(frozen=True)
+class Terminate(Message):
+    """Send the command SIGTERM."""
+
+
+@dataclass(frozen=True)
+class Kill(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Exited(Message):
+    """The worker and all that it started are gone."""
+
+    returncode: int | None
+    """Negative for a signal. None if it never started, or if `Kill` ended it."""
+    last_lines: list[str]
+    killed_for_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Failed(Message):
+    """`config` and `launch` mean that training could not begin."""
+
+    kind: str
+    message: str
+    final: bool = False
+    """A restart cannot help."""
+    step: int | None = None
+    """Set if it happened inside this step."""
+
+
+@dataclass(frozen=True)
+class Preempted(Message):
+    reason: str
+
+
+# Between a worker's process and its supervisor
+
+
+@dataclass(frozen=True)
+class AllocatorReport(Message):
+    """Every Python process of a worker sends this before it runs any of its own code."""
+
+    pid: int
+    allocator: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class AllocatorChanged(Message):
+    """What a process reads back after a `SetDecay`."""
+
+    pid: int
+    allocator: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Signalled(Message):
+    """This process is handling a SIGTERM."""
+
+    pid: int
+    in_gang: bool
+
+
+@dataclass(frozen=True)
+class Proceed(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Join(Message):
+    """This process is a grug.Worker."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
+class Briefing(Message):
+    resolved: dict[str, Any]
+    run_dir: str
+    run_id: str
+    attempt: int
+    has_checkpoint: bool
+    skipped: list[int]
+    marked_step: int | None
+    """The newest checkpoint that `watch.checkpoints` shows."""
+
+
+# Between a grug.Worker and the launcher, relayed by the supervisor
+
+
+@dataclass(frozen=True)
+class ForWorker(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class WantCheckpoint(Message):
+    """Ask what to restore, once this rank has tried the last offer."""
+
+    damage: str | None = None
+
+
+@dataclass(frozen=True)
+class Offer(ForWorker):
+    """Restore this checkpoint or, with no `key`, go on from `step`."""
+
+    step: int
+    run_dir: str | None = None
+    key: str | None = None
+
+
+@dataclass(frozen=True)
+class Ready(Message):
+    """This rank has its state, restored or fresh."""
+
+
+@dataclass(frozen=True)
+class StepDone(Message):
+    urgent = False
+    step: int
+    seconds: float
+    metrics: dict[str, Any]
+    gap_seconds: float = 0.0
+    """From the end of the step before to the start of this one: a wait for a save, a collection, an evaluation."""
+    waited_seconds: float = 0.0
+    """The part of `seconds` in which the host only waited for its devices and, through them, for its peers."""
+
+
+@dataclass(frozen=True)
+class Busy(Message):
+    """A `phase`, a `compile` or a wait for a `save` begins or has `ended`."""
+
+    urgent = False
+    kind: str
+    ended: bool = False
+    name: str = ""
+    seconds: float = 0.0
+    step: int = 0
+
+
+@dataclass(frozen=True)
+class Notice(Message):
+    warning: str
+
+
+@dataclass(frozen=True)
+class AskPosition(ForWorker):
+    """Report the last step passed, and pass no other until `AtStep`."""
+
+
+@dataclass(frozen=True)
+class Position(Message):
+    step: int
+
+
+@dataclass(frozen=True)
+class AtStep(ForWorker):
+    step: int
+    save: bool
+    then_stop: bool
+    cadence: dict[str, Any] | None
+    """The `checkpoint` settings from this step on, if they change."""
+
+
+@dataclass(frozen=True)
+class Cadence(Message):
+    """The `checkpoint` settings that this rank now has."""
+
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class SaveStarted(Message):
+    step: int
+
+
+@dataclass(frozen=True)
+class ShareSaved(Message):
+    """This rank's part of a checkpoint is durable, unless there is an `error`."""
+
+    step: int
+    blocked_seconds: float
+    total_seconds: float
+    queued_seconds: float = 0.0
+    """The part of `blocked_seconds` that went on waiting for the save before."""
+    resident_bytes: int = 0
+    """The process's memory when the save before had ended and this one had no buffers yet."""
+    bytes: int = 0
+    non_finite: list[str] = field(default_factory=list)
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class SaveEnded(ForWorker):
+    step: int
+    committed: bool
+
+
+@dataclass(frozen=True)
+class Leaving(Message):
+    """This rank's loop is over, and its last save has ended."""
+
+    step: int

@@ -1,0 +1,79 @@
+"""Writes a live run's events and status in the background, so that slow storage never holds up the launcher."""
+
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any
+
+from grug.errors import StorageError
+from grug.rundir.directory import RunDirectory
+from grug.rundir.ownership import Deposed, Ownership
+
+_STATUS_SECONDS = 1.0
+_EVENTS_SECONDS = 5.0
+
+
+class Recorder:
+    def __init__(self, directory: RunDirectory, ownership: Ownership, warn: Callable[[str], None]) -> None:
+        self._directory = directory
+        self._ownership = ownership
+        self._warn = warn
+        self._events: deque[tuple[int, dict[str, Any]]] = deque()
+        # A segment keeps its number and its contents until it is written: a failed try may have reached storage.
+        self._segments: deque[tuple[int, int, list[dict[str, Any]]]] = deque()
+        self._segment_counts: Counter[int] = Counter()
+        self._status: dict[str, Any] | None = None
+        self._written_status: dict[str, Any] | None = None
+        self._writing = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._keep_writing, name="grug-recorder", daemon=True)
+        self._thread.start()
+
+    def record(self, attempt: int, kind: str, **fields: Any) -> None:
+        self._events.append((attempt, {"event": kind, "time": round(time.time(), 3), **fields}))
+
+    def publish(self, status: dict[str, Any]) -> None:
+        self._status = status
+
+    def flush_events(self) -> None:
+        """Return once every event recorded so far is durable."""
+        with self._writing:
+            taken = [self._events.popleft() for _ in range(len(self._events))]
+            for attempt, events in groupby(taken, key=lambda entry: entry[0]):
+                self._segment_counts[attempt] += 1
+                self._segments.append((attempt, self._segment_counts[attempt], [event for _, event in events]))
+            while self._segments:
+                self._directory.write_events(*self._segments[0])
+                self._segments.popleft()
+
+    def flush_status(self) -> None:
+        with self._writing:
+            if (status := self._status) is not None and status != self._written_status:
+                self._ownership.check()
+                self._directory.write_status(status | {"updated": time.time()})
+                self._written_status = status
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _keep_writing(self) -> None:
+        events_due, failing = time.monotonic() + _EVENTS_SECONDS, False
+        while True:
+            closed = self._closed.wait(_STATUS_SECONDS)
+            try:
+                if closed or time.monotonic() >= events_due:
+                    events_due = time.monotonic() + _EVENTS_SECONDS
+                    self.flush_events()
+                self.flush_status()
+                failing = False
+            except StorageError as error:
+                if not failing:
+                    self._warn(f"the run's status and events are not being stored: {error}")
+                failing = True
+            except Deposed:
+                return
+            if closed:
+                return

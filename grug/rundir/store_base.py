@@ -1,0 +1,73 @@
+"""What every kind of storage offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+# Gives a file's content in order. A store calls it again to retry, and is done with each piece
+# before it asks for the next.
+Pieces = Callable[[], Iterable[memoryview]]
+
+# A piece of at least DIRECT_BYTES that starts on a page boundary reaches a local disk without a copy.
+DIRECT_BYTES = 256 << 10
+PAGE_BYTES = 4096
+
+
+class Source(Protocol):
+    """A stored file, read from its start."""
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        """Fill some of the buffer and return how much. 0 means the end of the file."""
+
+
+class Store(ABC):
+    """Files under one root, named by relative keys such as "a/b/c". Safe to share between threads.
+
+    Any outage or refusal raises StorageError within bounded time, and never looks like absence.
+    """
+
+    url: str
+
+    def path(self, key: str) -> str:
+        """The absolute path or URL of a key. The empty key is the root."""
+        parts = key.removesuffix("/").split("/") if key else []
+        if any(part in ("", ".", "..") for part in parts):
+            raise ValueError(f"{key!r} is not a relative key under {self.url}")
+        return "/".join([self.url.rstrip("/"), *parts]) or "/"
+
+    @abstractmethod
+    def read(self, key: str) -> bytes | None:
+        """The content of a file, or None when storage says that it is absent."""
+
+    @abstractmethod
+    def write(self, key: str, data: bytes) -> None:
+        """Replace a file durably. Readers see the old content or the new, never a part."""
+
+    @abstractmethod
+    def create(self, key: str, data: bytes) -> bool:
+        """Write a whole file durably unless it exists. Of many callers, exactly one gets True."""
+
+    @abstractmethod
+    def exists(self, key: str) -> bool:
+        """Whether there is a file or a folder at the key."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Remove a file or a tree, if there is one."""
+
+    @abstractmethod
+    def upload(self, key: str, size: int, pieces: Pieces) -> None:
+        """Write a new file that nobody reads yet. It is durable once `settle` has covered it."""
+
+    def settle(self, keys: Iterable[str]) -> None:  # noqa: B027 - an object is durable as soon as it is put
+        """Make uploaded files durable."""
+
+    @abstractmethod
+    def download(self, key: str, consume: Callable[[Source, int], T]) -> T | None:
+        """Return consume(source, size), or None when the file is absent. A retry calls it again."""
+
+    @abstractmethod
+    def list(self, prefix: str) -> list[str]:
+        """The sorted names of the files and folders directly under a prefix, never from a cache."""
