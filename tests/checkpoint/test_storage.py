@@ -1,0 +1,226 @@
+"""Whole runs on S3, and on storage that fails."""
+
+import contextlib
+import errno
+import itertools
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.cluster import Node, RayCluster
+from support.harness import LOCAL, eventually
+from support.s3 import Proxy, s3, s3_server  # noqa: F401
+
+from grug.rundir.store import open_store
+
+NO_RESTARTS = ["faults.max_restarts=0"]
+
+# The loss is read from the weights, and equals the step only if every resume restored them.
+COUNTER = """
+    import os, resource, sys, time
+    from pathlib import Path
+    import jax, jax.numpy as jnp
+    import grug
+
+    allowed = Path(sys.argv[1])
+    if endpoint := os.environ.get("WORKERS_ENDPOINT"):
+        os.environ["AWS_ENDPOINT_URL"] = endpoint
+
+    with grug.Worker.start() as worker:
+        sharding = jax.NamedSharding(worker.mesh, jax.P("expert"))
+        weights = worker.restore_or_init(lambda: jnp.zeros(2**16, device=sharding))
+        print("rank", worker.rank, "is training", flush=True)
+        for step in worker.steps():
+            while step > int(allowed.read_text()):
+                time.sleep(0.01)
+            weights += 1
+            limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+            if cramped := os.environ.get("CRAMPED") == f"rank {worker.rank} at step {step}":
+                worker.wait_for_save()
+                resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
+            worker.finish_step(weights, loss=weights.addressable_data(0).min())
+            if cramped:
+                worker.wait_for_save()
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+"""
+
+
+@pytest.fixture
+def counter(cli):
+    allow(cli, 10**6)
+    return [*cli.script(COUNTER), cli.folder / "allowed"]
+
+
+@pytest.fixture
+def bucket(cli, s3):  # noqa: F811
+    cli.run_dir = s3.url
+    cli.env = {name: value for name, value in cli.env.items() if not name.startswith("AWS_")} | s3.env
+    return s3
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A filesystem of 4 MiB. It is mounted in the namespace of a process that holds it, and reached through that."""
+    (mount := tmp_path / "disk").mkdir()
+    script = 'mount -t tmpfs -o size=4m small "$0" && echo mounted && read -r _'
+    command = ["sh", "-c", 'exec unshare --map-root-user --mount sh -c "$0" "$1"', script, mount]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if holder.stdout.readline() != b"mounted\n":
+            pytest.skip("mounting in a user namespace is not allowed here")
+        yield Path(f"/proc/{holder.pid}/root{mount}")
+
+
+def allow(cli, step):
+    """Let the workers go as far as this step."""
+    (cli.folder / "allowed.new").write_text(str(step))
+    (cli.folder / "allowed.new").replace(cli.folder / "allowed")
+
+
+def counted_to(last):
+    return [(step, step) for step in range(1, last + 1)]
+
+
+def kept(cli):
+    return [(checkpoint["step"], checkpoint["permanent"]) for checkpoint in cli.status()["checkpoints"]]
+
+
+def contents(store, key=""):
+    """Every object under `key`."""
+    if names := store.list(key):
+        return {k: data for name in names for k, data in contents(store, f"{key}/{name}".lstrip("/")).items()}
+    return {key: store.read(key)}
+
+
+@contextlib.contextmanager
+def filled(disk):
+    with open(disk / "filler", "wb", buffering=0) as filler, pytest.raises(OSError) as full:
+        while True:
+            filler.write(bytes(4096))
+    assert full.value.errno == errno.ENOSPC
+    yield
+    (disk / "filler").unlink()
+
+
+def test_a_submitted_run_lives_on_s3_with_credentials_only_from_the_shell(
+    cli, bucket, counter, tmp_path_factory, monkeypatch
+):
+    monkeypatch.setenv("GRUG_TEST_LOOPBACK", "1")
+    # The nodes have no credentials, and must not look for any.
+    bare = {"AWS_EC2_METADATA_DISABLED": "true"}
+    names = "AWS_ENDPOINT_URL,AWS_ACCESS_KEY_ID,AWS_SECRET_ACCESS_KEY"
+    with RayCluster(tmp_path_factory.mktemp("cluster"), Node(cpus=0, env=bare), [Node(env=bare)], jobs=True) as cluster:
+        cli.use(cluster)
+        settings = [f"run.dir={cli.run_dir}", f"env_from_shell=[{names}]", "run.steps=6", "checkpoint.every_steps=2"]
+        cli("submit", "tiny", "--address", cluster.url, *settings, *counter)
+        assert cli.ended()["state"] == "finished"
+        status = cli.json("status", cli.run_dir)
+        assert [checkpoint["step"] for checkpoint in status["checkpoints"]] == [4, 6]
+        assert "rank 1 is training" in cli("logs", cli.run_dir, "--rank", "1")
+
+        cli("resume", cli.run_dir, "run.steps=9")
+        assert cli.ended()["state"] == "finished"
+
+    report = cli.json("report", cli.run_dir)
+    assert (report["attempts"], report["resumed_from"]) == (2, 6)
+    assert report["job"]["id"] != status["job"]["id"]
+    assert [(step["step"], step["loss"]) for step in report["steps"]] == counted_to(9)
+    store = open_store(cli.run_dir)
+    assert [int(name.split("-")[1]) for name in store.list("checkpoints")] == [8, 9]
+    secret = bucket.env["AWS_SECRET_ACCESS_KEY"].encode()
+    assert [key for key, data in contents(store).items() if secret in (data or b"")] == []
+
+
+def test_a_save_that_meets_an_outage_costs_nothing_and_is_retried_as_permanent(cli, bucket, counter):
+    allow(cli, 999)
+    policy = ["checkpoint.every_steps=900", "checkpoint.keep_every_steps=1000", "checkpoint.keep_last=1"]
+    run = cli.launch(LOCAL, "run.steps=1799", *policy, *counter)
+    run.expect("saved step 900")
+    older = open_store(cli.status()["checkpoints"][0]["path"])
+    before = contents(older)
+    assert "_grug/commit.json" in before
+
+    with bucket.outage():
+        allow(cli, 1000)
+        run.expect(r"the save of step 1000 failed: .*s3://")
+    assert kept(cli) == [(900, False)]
+    assert contents(older) == before
+
+    steps = itertools.count(1001)
+    retried = int(eventually(lambda: allow(cli, next(steps)) or re.search(r"saved step (1\d\d\d)", run.text))[1])
+    allow(cli, 1799)
+    run.finish()
+    assert kept(cli) == [(retried, True), (1799, False)]
+    assert len(open_store(cli.run_dir).list("checkpoints")) == 2
+    assert [save["step"] for save in cli.report()["failed_saves"]] == [1000]
+    assert cli.losses() == counted_to(1799)
+
+
+def test_an_outage_during_a_restore_is_not_damage(cli, bucket, counter):
+    settings = [LOCAL, *NO_RESTARTS, "checkpoint.every_steps=2"]
+    cli.run(*settings, "run.steps=4", *counter)
+    before = contents(open_store(cli.run_dir), "checkpoints")
+
+    # Only the workers are cut off, so the launcher could condemn a checkpoint if it were minded to.
+    with contextlib.closing(Proxy(bucket.proxy.port)) as route:
+        route.begin_outage()
+        cut_off = f"env.WORKERS_ENDPOINT=http://127.0.0.1:{route.port}"
+        output = cli.run(*settings, "run.steps=6", cut_off, *counter, code=1)
+    assert "Cannot read s3://" in output
+    assert "DAMAGED" not in output and "Traceback" not in output
+    assert contents(open_store(cli.run_dir), "checkpoints") == before
+
+    assert "resumed from step 4" in cli.run(*settings, "run.steps=6", *counter)
+    assert cli.losses() == counted_to(6)
+
+
+def test_a_full_disk_fails_saves_but_loses_no_checkpoint(cli, counter, small_disk):
+    cli.run_dir = str(small_disk / "run")
+    words = [LOCAL, *NO_RESTARTS, "run.steps=4", "checkpoint.every_steps=1", "checkpoint.keep_last=1", *counter]
+    allow(cli, 1)
+    run = cli.launch(*words)
+    run.expect("saved step 1")
+    with filled(small_disk):
+        allow(cli, 2)
+        run.expect("the save of step 2 failed: .*No space left on device. Free some space")
+        assert cli.saved_steps() == [1]
+    allow(cli, 3)
+    run.expect("saved step 3")
+    eventually(lambda: len(os.listdir(small_disk / "run/checkpoints")) == 1, "retention")
+
+    with filled(small_disk):
+        allow(cli, 4)
+        output = run.finish(code=1)
+        assert re.search("the last save failed: .*No space left on device", output)
+        assert "Traceback" not in output
+        assert cli.saved_steps() == [3]
+
+    assert "resumed from step 3" in cli.run(*words)
+    assert cli.losses() == counted_to(4)
+    assert len(os.listdir(small_disk / "run/checkpoints")) == 1
+
+
+def test_nothing_is_committed_when_one_ranks_write_fails(cli, counter):
+    policy = ["checkpoint.every_steps=1", "checkpoint.keep_every_steps=2", "checkpoint.keep_last=1"]
+    output = cli.run(LOCAL, "run.steps=5", *policy, "env.CRAMPED=rank 1 at step 2", *counter)
+    assert re.search("the save of step 2 failed: rank 1: .*File too large", output)
+    assert kept(cli) == [(3, True), (4, True), (5, False)]
+    assert len(os.listdir(f"{cli.run_dir}/checkpoints")) == 3
+    assert "the save of step 2 failed: rank 1" in cli("report", cli.run_dir)
+
+
+def test_another_scheme_exits_2(cli):
+    cli.run_dir = "hdfs://localhost/run"
+    for output in (cli.run(code=2), cli("status", cli.run_dir, code=2), cli("resume", cli.run_dir, code=2)):
+        assert "hdfs://" in output and "s3:// or gs://" in output
+    assert not list(cli.folder.glob("hdfs*"))
+
+
+@pytest.mark.parametrize(("scheme", "package", "extra"), [("s3", "botocore", "s3"), ("gs", "gcsfs", "gcs")])
+def test_a_missing_storage_package_names_the_extra(cli, scheme, package, extra):
+    without = f"import runpy, sys; sys.modules[{package!r}] = None; runpy.run_module('grug', run_name='__main__')"
+    cli.program = [cli.program[0], "-P", "-c", without]
+    cli.run_dir = f"{scheme}://bucket/run"
+    for output in (cli.run(code=2), cli("status", cli.run_dir, code=2)):
+        assert package in output and f"pip install 'grug-launch[{extra}]'" in output
