@@ -1,0 +1,181 @@
+"""The decoder on a mesh.
+
+The whole model runs inside one `shard_map`, so every collective is written out. Each device takes its own sequences,
+gathers a layer's weights when it reaches that layer, and trades tokens with the devices that hold other experts.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.typing import DTypeLike
+
+from grug.config.trainer import ModelConfig
+from grug.model.attention import attention, rotary_tables
+from grug.model.blocks import map_rows, rms_norm
+from grug.model.moe import Tally, mixture
+from grug.model.parameters import Params, as_local, gather, on_device_as, param_specs
+from grug.model.routing import imbalance
+from grug.offload.memory import HOST
+from grug.shapes import weights, wide_axes
+
+# The router needs the precision, and the embedding's gradient is a long sum for every common token.
+FLOAT32_MATRICES = ("router", "embedding")
+LAYER_INPUT = "layer_input"
+
+# Each weight's shard, and its stand-in if it has one.
+Shards = dict[str, tuple[Array, Array | None]]
+
+
+class Batch(NamedTuple):
+    """Each is [batch, sequence]."""
+
+    tokens: Array
+    targets: Array
+    mask: Array
+    """False on padding."""
+
+
+class Routing(NamedTuple):
+    """What the routers did with a whole batch, padding aside."""
+
+    load: Array
+    """[layers, experts]: the share of choices that named each expert."""
+    imbalance: Array
+    dropped: Array
+    """The share of choices, over all layers, that did not reach their expert."""
+
+
+@dataclass(frozen=True)
+class Transformer:
+    """It holds no arrays. `params` is as in `grug.shapes.weights`, and `router_bias` is [layers, experts].
+
+    Weights in host memory are fetched a layer at a time.
+    """
+
+    config: ModelConfig
+    mesh: Mesh | AbstractMesh
+    dtype: DTypeLike = jnp.float32
+    offload_activations: bool = False
+
+    @property
+    def batch_spec(self) -> PartitionSpec:
+        return PartitionSpec(wide_axes(self.mesh.shape) or None)
+
+    def logits(self, params: Params, router_bias: Array, tokens: Array, mask: Array) -> tuple[Array, Routing]:
+        """[batch, sequence, vocab], in float32."""
+        return self._run(params, {}, router_bias, tokens, mask, _logits)
+
+    def loss(
+        self, params: Params, router_bias: Array, batch: Batch, stand_ins: Params | None = None
+    ) -> tuple[Array, Routing]:
+        """The mean cross-entropy of the real tokens, in nats.
+
+        A gradient lands in its variable's memory. So for weights on the host, differentiate by `stand_ins`: arrays on
+        the device that take the weights' gradients, and whose values are never read or stored.
+        """
+        losses, routing = self._run(
+            params, stand_ins or {}, router_bias, batch.tokens, batch.mask, _cross_entropy, batch.targets
+        )
+        return jnp.sum(jnp.where(batch.mask, losses, 0)) / jnp.maximum(jnp.sum(batch.mask), 1), routing
+
+    def _run(
+        self,
+        params: Params,
+        stand_ins: Params,
+        router_bias: Array,
+        tokens: Array,
+        mask: Array,
+        head: Callable[..., Array],
+        *rest: Array,
+    ) -> tuple[Array, Routing]:
+        described, specs = weights(self.config), param_specs(self.config, self.mesh.shape)
+
+        def on_device(params: Params, stand_ins: Params, bias: Array, rows: tuple[Array, ...]) -> tuple[Array, Routing]:
+            tokens, mask, *rest = rows
+            local = {
+                name: jax.tree.map(
+                    partial(as_local, weight=described[name], mesh=self.mesh.shape), (shard, stand_ins.get(name))
+                )
+                for name, shard in params.items()
+            }
+            stacked = {name: pair for name, pair in local.items() if described[name].layers is not None}
+            ends = self._whole({name: pair for name, pair in local.items() if name not in stacked})
+
+            x, tally = self._layers(stacked, bias, ends["embedding"][tokens].astype(self.dtype), mask)
+            x = rms_norm(x, ends["final_norm"], self.config.norm_epsilon)
+            return head(x, ends["unembedding"], *rest), self._summarize(tally)
+
+        return jax.shard_map(
+            on_device,
+            mesh=self.mesh,
+            in_specs=(specs, {name: specs[name] for name in stand_ins}, PartitionSpec(), self.batch_spec),
+            out_specs=(self.batch_spec, PartitionSpec()),
+        )(params, stand_ins, router_bias, (tokens, mask, *rest))
+
+    def _layers(self, stacked: Shards, router_bias: Array, x: Array, mask: Array) -> tuple[Array, Tally]:
+        model = self.config
+        rotary = rotary_tables(model, x.shape[1])
+
+        def one_layer(x: Array, own: tuple[Shards, Array]) -> tuple[Array, Tally]:
+            shards, bias = own
+            layer = self._whole(shards)
+            x = checkpoint_name(x, LAYER_INPUT)
+            x += attention(model, layer, rms_norm(x, layer["attention_norm"], model.norm_epsilon), mask, rotary)
+            flat = rms_norm(x, layer["moe_norm"], model.norm_epsilon).reshape(-1, model.hidden)
+            y, tally = mixture(model, layer, bias, flat, mask.ravel())
+            return x + y.reshape(x.shape), tally
+
+        policy = None
+        if self.offload_activations:
+            policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+                names_which_can_be_saved=[],
+                names_which_can_be_offloaded=[LAYER_INPUT],
+                offload_src="device",
+                offload_dst=HOST,
+            )
+        body = jax.checkpoint(one_layer, prevent_cse=False, policy=policy) if model.remat or policy else one_layer
+        return jax.lax.scan(body, x, (stacked, router_bias))
+
+    def _whole(self, shards: Shards) -> Params:
+        described = weights(self.config)
+
+        def dtype(name: str) -> DTypeLike:
+            return jnp.float32 if described[name].std is None or name in FLOAT32_MATRICES else self.dtype
+
+        return {
+            name: gather(on_device_as(*pair), described[name], self.mesh.shape, dtype(name))
+            for name, pair in shards.items()
+        }
+
+    def _summarize(self, tally: Tally) -> Routing:
+        # Shares are taken over the whole batch, so the balance loss is the same on every mesh.
+        # The sums are floats because a large batch makes more choices, over all layers, than int32 holds.
+        tally = jax.tree.map(lambda sums: sums.astype(jnp.float32), tally)
+        total = jax.lax.psum(tally, wide_axes(self.mesh.shape))
+        choices = jnp.maximum(jnp.sum(total.counts, axis=-1, keepdims=True), 1)
+        load = total.counts / choices
+        probability = total.probability * self.config.top_k / choices
+        return Routing(load, imbalance(load, probability), jnp.sum(total.dropped) / jnp.sum(choices))
+
+
+def _logits(x: Array, unembedding: Array) -> Array:
+    return jnp.matmul(x, unembedding, preferred_element_type=jnp.float32)
+
+
+def _cross_entropy(x: Array, unembedding: Array, targets: Array) -> Array:
+    vocab = unembedding.shape[1]
+
+    def of_token(x: Array, target: Array) -> Array:
+        logits = _logits(x, unembedding)
+        return jax.nn.logsumexp(logits) - jnp.sum(jnp.where(jnp.arange(vocab) == target, logits, 0))
+
+    return map_rows(of_token, x.reshape(targets.size, -1), targets.ravel(), scratch_per_row=vocab).reshape(
+        targets.shape
+    )

@@ -1,0 +1,55 @@
+"""The batch of each step, of which every process reads only the rows for its own devices."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from grug.config.trainer import DataConfig
+from grug.model.transformer import Batch
+from grug.train.corpus import Corpus
+from grug.train.order import window_at
+
+
+class Batches:
+    """A batch depends on the corpus, the seed and the step alone. The next one is read while a step runs."""
+
+    def __init__(self, corpus: Corpus, data: DataConfig, seed: int, sharding: Sharding) -> None:
+        self._corpus, self._data, self._seed, self._sharding = corpus, data, seed, sharding
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="grug-batches")
+        self._ahead: dict[int, Future[Batch]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._reader.shutdown(cancel_futures=True)
+
+    def take(self, step: int) -> Batch:
+        """The batch of `step`, counted from 1."""
+        wanted = self._ahead.get(step) or self._reader.submit(self._read, step)
+        self._ahead = {step + 1: self._reader.submit(self._read, step + 1)}
+        return wanted.result()
+
+    def _read(self, step: int) -> Batch:
+        shape = self._data.batch, self._data.sequence
+        rows = {
+            device: np.stack([self._row(step, row) for row in range(self._data.batch)[index[0]]])
+            for device, index in self._sharding.addressable_devices_indices_map(shape).items()
+            if index is not None
+        }
+
+        def join(parts: list[np.ndarray]) -> jax.Array:
+            return jax.make_array_from_single_device_arrays(shape, self._sharding, jax.device_put(parts, list(rows)))
+
+        tokens, targets = [part[:, :-1] for part in rows.values()], [part[:, 1:] for part in rows.values()]
+        return Batch(join(tokens), join(targets), join([np.ones(part.shape, bool) for part in tokens]))
+
+    def _row(self, step: int, row: int) -> np.ndarray:
+        sequence = self._data.sequence
+        # Neighbouring windows share one token: the last target of one is the first input of the next.
+        windows = (self._corpus.tokens - 1) // sequence
+        window = window_at((step - 1) * self._data.batch + row, windows, self._seed)
+        return self._corpus.read(window * sequence, sequence + 1)

@@ -1,0 +1,31 @@
+"""The built-in trainer. It uses only the interface that `grug.Worker` gives to any trainer."""
+
+import math
+from typing import TYPE_CHECKING
+
+from grug.errors import RunFailed
+from grug.train.batches import Batches
+from grug.train.corpus import open_corpus
+from grug.train.step import Training
+
+if TYPE_CHECKING:
+    from grug.worker.worker import Worker
+
+
+def train(worker: "Worker") -> None:
+    config = worker.config
+    data = config.trainer.data
+    training = Training(config, worker.mesh)
+    with (
+        open_corpus(data, config.trainer.model.vocab) as corpus,
+        Batches(corpus, data, config.run.seed, training.batch_sharding) as batches,
+    ):
+        state = worker.restore_or_init(training.init_state)
+        for step in worker.steps():
+            state, metrics = training.step(state, batches.take(step))
+            worker.finish_step(state, tokens=data.batch * data.sequence, **metrics)
+            if not math.isfinite(norm := float(metrics["grad_norm"])):
+                raise RunFailed(
+                    f"Training diverged at step {step}: the gradient's norm is {norm}. "
+                    "Lower trainer.optimizer.learning_rate, or raise trainer.optimizer.warmup_steps."
+                )

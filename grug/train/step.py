@@ -1,0 +1,117 @@
+"""The training state and the step that advances it. Nothing here touches a device until it is called."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from grug.config.profiles import uses_ragged_dispatch
+from grug.config.schema import LaunchConfig
+from grug.model.parameters import Params, initial_params, initial_weight, param_specs
+from grug.model.routing import nudge_bias
+from grug.model.transformer import Batch, Routing, Transformer
+from grug.offload.memory import on_host
+from grug.shapes import compute_dtype_name, weights
+from grug.train.compiler import quick_cpu_options
+from grug.train.optimizer import apply_gradients, initial_moments
+
+
+class TrainState(NamedTuple):
+    """All that a checkpoint holds. No shape depends on the mesh, the batch or the sequence length."""
+
+    params: Params
+    router_bias: Array
+    """[layers, experts]. It is learned, but not by gradient."""
+    optimizer: optax.ScaleByAdamState
+
+
+class Training:
+    """The jitted functions of one config on one mesh, which may be abstract or of devices that are not present."""
+
+    def __init__(self, config: LaunchConfig, mesh: Mesh | AbstractMesh) -> None:
+        self._config = config
+        model = replace(config.trainer.model, dropless_dispatch="ragged" if uses_ragged_dispatch(config) else "rounds")
+        offload = config.offload
+        self.model = Transformer(model, mesh, jnp.dtype(compute_dtype_name(config)), offload.activations)
+        self.batch_sharding = NamedSharding(mesh, self.model.batch_spec)
+        everywhere: Any = NamedSharding(mesh, PartitionSpec())
+        specs = param_specs(config.trainer.model, mesh.shape)
+        params: Any = {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
+        moments = on_host(params) if offload.optimizer else params
+        self.state_sharding = TrainState(
+            on_host(params) if offload.master_weights else params,
+            everywhere,
+            optax.ScaleByAdamState(everywhere, moments, moments),
+        )
+
+        self.init_state: Callable[[], TrainState] = jax.jit(self._init_state, out_shardings=self.state_sharding)
+        if offload.optimizer or offload.master_weights:
+            self.init_state = self._init_by_leaf
+        self.step = jax.jit(
+            self._step,
+            in_shardings=(self.state_sharding, self.batch_sharding),
+            out_shardings=(self.state_sharding, everywhere),
+            donate_argnums=0,
+            compiler_options=quick_cpu_options(mesh),
+        )
+
+    def abstract_inputs(self) -> tuple[TrainState, Batch]:
+        """The step's arguments as shapes and shardings, for compiling it ahead of time."""
+        state = jax.tree.map(
+            lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+            jax.eval_shape(self._init_state),
+            self.state_sharding,
+        )
+        data = self._config.trainer.data
+        rows: list[Any] = [
+            jax.ShapeDtypeStruct((data.batch, data.sequence), dtype, sharding=self.batch_sharding)
+            for dtype in (jnp.int32, jnp.int32, jnp.bool_)
+        ]
+        return state, Batch(*rows)
+
+    def _init_state(self) -> TrainState:
+        model = self.model.config
+        params = initial_params(model, self._config.run.seed)
+        return TrainState(params, jnp.zeros((model.layers, model.experts), jnp.float32), initial_moments(params))
+
+    def _init_by_leaf(self) -> TrainState:
+        """In one program, the compiler would make much of the state on the device before it moved any to the host."""
+        described = weights(self.model.config)
+
+        def create(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> Array:
+            if path[0].name == "params":
+                make = partial(initial_weight, path[1].key, described[path[1].key], self._config.run.seed)
+                return jax.block_until_ready(jax.jit(make, out_shardings=leaf.sharding)())
+            zeros = jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=leaf.sharding)
+            return jax.block_until_ready(zeros(leaf.shape, leaf.dtype))
+
+        return jax.tree.map_with_path(create, self.abstract_inputs()[0])
+
+    def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
+        model = self.model.config
+        offloaded = self._config.offload.master_weights
+
+        def objective(variables: Params) -> tuple[Array, tuple[Array, Routing]]:
+            params, stand_ins = (state.params, variables) if offloaded else (variables, None)
+            loss, routing = self.model.loss(params, state.router_bias, batch, stand_ins)
+            return loss + model.balance_loss * routing.imbalance, (loss, routing)
+
+        zeros = {name: jnp.zeros(value.shape, value.dtype) for name, value in state.params.items()}
+        grads, (loss, routing) = jax.grad(objective, has_aux=True)(zeros if offloaded else state.params)
+        params, moments, update_metrics = apply_gradients(
+            self._config.trainer, state.params, state.optimizer, grads, self.state_sharding.params
+        )
+        router_bias = nudge_bias(state.router_bias, routing.load, model.router_bias_rate)
+        return TrainState(params, router_bias, moments), {
+            "loss": loss,
+            "dropped": routing.dropped,
+            "imbalance": routing.imbalance,
+            "expert_load": jnp.mean(routing.load, axis=0),
+            **update_metrics,
+        }

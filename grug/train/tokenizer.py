@@ -1,0 +1,128 @@
+"""Turns documents into token ids, with bytes or with a Hugging Face tokenizer."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+from grug.config.trainer import BYTE_TOKENIZER, BYTE_VOCAB
+from grug.errors import ConfigError
+from grug.train.sources import filesystem_of, reading
+
+KEY = "trainer.data.tokenizer"
+# A tokenizer takes hundreds of bytes of memory for each character that it is given.
+PIECE_CHARACTERS = 2**14
+BATCH_CHARACTERS = 2**18
+# tokenizer.json does not say which token ends a document. These are the names in common use.
+END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+BLANK_LINE = "\n\n"
+UP_TO_LAST_WORD = re.compile(r".*\S(?= \S)", re.DOTALL)
+
+
+class Tokenizer(Protocol):
+    size: int
+    """One more than the largest id."""
+    identity: str
+    """Differs between tokenizers that give different ids."""
+
+    def encode(self, documents: Iterable[Iterable[str]]) -> Iterator[Sequence[int]]:
+        """The ids of the documents in runs of bounded length, with a separator after each document."""
+        ...
+
+
+class ByteTokenizer:
+    size = BYTE_VOCAB
+    identity = BYTE_TOKENIZER
+
+    def encode(self, documents: Iterable[Iterable[str]]) -> Iterator[Sequence[int]]:
+        for piece in _pieces(documents):
+            yield (BLANK_LINE if piece is None else piece).encode()
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, inner: Any) -> None:
+        # A published file may cut or pad its input to a model's context length.
+        inner.no_truncation()
+        inner.no_padding()
+        # A document that mentions a special token holds that text, and not that token.
+        inner.encode_special_tokens = True
+        self._inner = inner
+        self.size: int = max(inner.get_vocab().values(), default=0) + 1
+        self.identity = hashlib.sha256(inner.to_str().encode()).hexdigest()
+        ends = [found for name in END_TOKENS if (found := inner.token_to_id(name)) is not None]
+        self._separator = ends[:1] or inner.encode(BLANK_LINE, add_special_tokens=False).ids
+
+    def encode(self, documents: Iterable[Iterable[str]]) -> Iterator[Sequence[int]]:
+        batch: list[str | None] = []
+        characters = 0
+        for piece in _pieces(documents):
+            batch.append(piece)
+            characters += len(piece or "")
+            if characters >= BATCH_CHARACTERS:
+                yield from self._encode_batch(batch)
+                batch, characters = [], 0
+        yield from self._encode_batch(batch)
+
+    def _encode_batch(self, pieces: list[str | None]) -> Iterator[Sequence[int]]:
+        try:
+            encodings = self._inner.encode_batch_fast([piece or "" for piece in pieces], add_special_tokens=False)
+        except Exception as error:  # The library raises nothing more specific.
+            raise ConfigError(f"{KEY} cannot encode this corpus: {error}. Use another tokenizer.") from None
+        for piece, encoding in zip(pieces, encodings, strict=True):
+            yield self._separator if piece is None else encoding.ids
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    if name == BYTE_TOKENIZER:
+        return ByteTokenizer()
+    try:
+        import tokenizers
+    except ImportError:
+        raise ConfigError(
+            f"{KEY}={name} needs the tokenizers package. Run: pip install 'grug-launch[tokenizers]'"
+        ) from None
+    definition = read_definition(name)
+    try:
+        if definition is None:
+            return HuggingFaceTokenizer(tokenizers.Tokenizer.from_pretrained(name))
+        return HuggingFaceTokenizer(tokenizers.Tokenizer.from_buffer(definition))
+    except Exception as error:  # The library raises nothing more specific.
+        cause = " ".join(str(error).split())
+        raise ConfigError(
+            f"{KEY}: cannot load {name} ({cause}). "
+            f"Give {BYTE_TOKENIZER}, the path of a tokenizer.json, or a name on the Hugging Face Hub."
+        ) from None
+
+
+def read_definition(name: str) -> bytes | None:
+    """The tokenizer.json that `name` points to, or None if it is not a path."""
+    is_path = name.endswith(".json") or name.startswith(("/", ".", "~")) or "://" in name or os.path.exists(name)
+    if name == BYTE_TOKENIZER or not is_path:
+        return None
+    filesystem, path = filesystem_of(name, KEY)
+    with reading(name, KEY):
+        if filesystem.isdir(path):
+            name, path = f"{name.rstrip('/')}/tokenizer.json", f"{path}/tokenizer.json"
+    with reading(name, KEY), filesystem.open(path, "rb") as file:
+        return bytes(file.read())
+
+
+def _pieces(documents: Iterable[Iterable[str]]) -> Iterator[str | None]:
+    """Text in pieces of bounded length, and None at the end of each document that has any.
+
+    A cut falls before a space between two words, where tokenizers split anyway, if the piece has such a place.
+    """
+    for document in documents:
+        text = ""
+        for more in document:
+            text, start = text + more, 0
+            while len(text) - start > PIECE_CHARACTERS:
+                words = UP_TO_LAST_WORD.match(text, start, start + PIECE_CHARACTERS)
+                end = words.end() if words else start + PIECE_CHARACTERS
+                yield text[start:end]
+                start = end
+            text = text[start:]
+        if text:
+            yield text
+            yield None

@@ -1,0 +1,1 @@
+"""The interface that a training loop is written against."""

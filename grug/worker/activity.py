@@ -1,0 +1,40 @@
+"""Tells the launcher when this rank has a reason to be slow."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import jax
+
+from grug.protocol import Busy
+from grug.worker.link import Link
+
+_COMPILE_EVENTS = "/jax/core/compile/"
+
+
+class Activity:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._phases: list[Busy] = []
+        self._compiles = 0
+        self._lock = threading.RLock()
+        # JAX reports a scalar as each stage of a compile begins, and a duration as it ends. Stages nest.
+        jax.monitoring.register_scalar_listener(lambda event, *_, **__: self._count_compiles(event, +1))
+        jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: self._count_compiles(event, -1))
+
+    @contextlib.contextmanager
+    def phase(self, name: str, seconds: float) -> Iterator[None]:
+        self._phases.append(Busy("phase", name=name, seconds=seconds))
+        self._link.send(self._phases[-1])
+        try:
+            yield
+        finally:
+            self._phases.pop()
+            self._link.send(self._phases[-1] if self._phases else Busy("phase", ended=True))
+
+    def _count_compiles(self, event: str, change: int) -> None:
+        if event.startswith(_COMPILE_EVENTS):
+            with self._lock:
+                was, self._compiles = self._compiles, max(self._compiles + change, 0)
+                if bool(was) != bool(self._compiles):
+                    self._link.send(Busy("compile", ended=not self._compiles))

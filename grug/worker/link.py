@@ -1,0 +1,60 @@
+"""A worker's connection to its supervisor, and through it to the launcher."""
+
+import importlib
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+
+from grug.errors import EXIT_FAILED, LaunchError
+from grug.hostmem.allocator import SITE_FOLDER
+from grug.protocol import SUPERVISOR_SOCKET, Briefing, Channel, Join, Message
+
+
+class Link:
+    def __init__(self) -> None:
+        path = os.environ.get(SUPERVISOR_SOCKET)
+        if not path:
+            raise LaunchError("grug.Worker needs a launcher. Start this with: grug run CONFIG -- python SCRIPT")
+        _start_agent()
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(path)
+        self._channel = Channel(connection)
+        self._handlers: dict[type[Message], Callable[..., None]] = {}
+        self.send(Join(os.getpid()))
+        briefing = Message.from_json(next(iter(self._channel)))
+        assert isinstance(briefing, Briefing)
+        self.briefing = briefing
+        threading.Thread(target=self._listen, name="grug-link", daemon=True).start()
+
+    def send(self, message: Message) -> None:
+        self._channel.send(message.to_json())
+
+    def outlive_sigterm(self) -> None:
+        """The agent reports any SIGTERM that is handled, and the launcher then has the whole gang save and restart."""
+        if threading.current_thread() is threading.main_thread() and not callable(signal.getsignal(signal.SIGTERM)):
+            signal.signal(signal.SIGTERM, lambda *_: None)
+
+    def release_freed_memory(self) -> None:
+        if (jemalloc := importlib.import_module("_grug_jemalloc").Jemalloc.find()) is not None:
+            jemalloc.purge()
+
+    def on(self, kind: type[Message], handler: Callable[..., None]) -> None:
+        """Call `handler`, in the link's own thread, with each message of this kind."""
+        self._handlers[kind] = handler
+
+    def _listen(self) -> None:
+        for data in self._channel:
+            message = Message.from_json(data)
+            if handler := self._handlers.get(type(message)):
+                handler(message)
+        os._exit(EXIT_FAILED)
+
+
+def _start_agent() -> None:
+    """`python -I` and `-E` skip the sitecustomize that would have done this."""
+    if "_grug_agent" not in sys.modules:
+        sys.path.append(str(SITE_FOLDER))
+    importlib.import_module("_grug_agent").start()

@@ -1,0 +1,105 @@
+"""This rank's part in each save."""
+
+import os
+import threading
+import time
+from typing import Any
+
+from grug.checkpoint.catalog import Checkpoint
+from grug.checkpoint.manifest import Receipt
+from grug.checkpoint.writer import Writer
+from grug.config.schema import LaunchConfig
+from grug.hostmem.process import measure
+from grug.protocol import Busy, SaveEnded, SaveStarted, ShareSaved
+from grug.rundir.store import open_store
+from grug.worker.link import Link
+
+# A low estimate of how fast fresh pages come in. In a virtual machine each is a fault of its host too.
+_TOUCHED_BYTES_PER_SECOND = 256 << 20
+
+
+class Saver:
+    def __init__(self, link: Link, config: LaunchConfig, rank: int) -> None:
+        self._link = link
+        self._writer = Writer(
+            open_store(link.briefing.run_dir),
+            rank=rank,
+            world_size=config.cluster.world_size,
+            staging_bytes=config.checkpoint.staging_per_process,
+        )
+        self.last_step = 0
+        self.last_began = time.monotonic()
+        self._resident_bytes: int | None = None
+        self._idle = threading.Event()
+        self._idle.set()
+        link.on(SaveEnded, lambda _: self._idle.set())
+
+    def save(self, step: int, state: Any, extra: bytes | None) -> None:
+        """Return once `state` is off the device. An earlier save ends first, so that two never share memory."""
+        began = time.monotonic()
+        self._link.send(Busy("save", step=step))
+        self.wait_quietly()
+        queued_seconds, self.last_step, self.last_began = time.monotonic() - began, step, time.monotonic()
+        resident_bytes, self._resident_bytes = self._resident_bytes or _resident_bytes(), None
+        self._idle.clear()
+        self._link.send(SaveStarted(step))
+        # The writing may end before or after the staging does. Whichever is second reports both.
+        known: dict[str, Any] = {"queued_seconds": queued_seconds, "resident_bytes": resident_bytes}
+        lock = threading.Lock()
+
+        def learn(**facts: Any) -> None:
+            with lock:
+                known.update(facts)
+                if "blocked_seconds" in known and ("bytes" in known or "error" in known):
+                    self._link.send(ShareSaved(step, total_seconds=time.monotonic() - began, **known))
+
+        def written(result: Receipt | Exception) -> None:
+            if isinstance(result, Exception):
+                learn(error=str(result) or repr(result))
+            else:
+                learn(bytes=result.bytes, non_finite=list(result.non_finite))
+
+        briefing = self._link.briefing
+        key = Checkpoint(step, briefing.attempt, briefing.run_id).key
+        try:
+            self._writer.save(key, state, extra=extra, on_done=written)
+        except BaseException as error:
+            learn(error=str(error) or repr(error))
+            raise
+        finally:
+            learn(blocked_seconds=time.monotonic() - began)
+            self._link.send(Busy("save", ended=True))
+
+    def check(self, state: Any) -> None:
+        """Raise a ConfigError for any leaf that a save would refuse."""
+        self._writer.check(state)
+
+    def expect(self, seconds: float, step_seconds: float) -> None:
+        """The next save is about `seconds` away, and the next chance to get ready for it one step."""
+        lead = self._writer.staged_bytes / _TOUCHED_BYTES_PER_SECOND + 1.5 * step_seconds
+        if seconds <= lead and self._idle.is_set() and self._resident_bytes is None:
+            self._resident_bytes = _resident_bytes()
+            self._writer.prepare()
+        elif seconds > 4 * lead:
+            self._unprepare()
+
+    def wait(self) -> None:
+        """Wait for the save under way, under its deadline instead of the step's."""
+        if not self._idle.is_set():
+            self._link.send(Busy("save", step=self.last_step))
+            self.wait_quietly()
+            self._link.send(Busy("save", ended=True))
+        self._writer.wait()
+        self._unprepare()
+
+    def wait_quietly(self) -> None:
+        self._idle.wait()
+        self._writer.wait()
+
+    def _unprepare(self) -> None:
+        self._writer.unprepare()
+        self._resident_bytes = None
+
+
+def _resident_bytes() -> int:
+    return measure([os.getpid()]).rss_bytes

@@ -1,0 +1,247 @@
+"""`grug.Worker`: the gang, the mesh, the steps and the checkpoints, for any training loop."""
+
+import gc
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import Any, NoReturn, Self, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from grug.checkpoint.cadence import is_due, steps_until_due
+from grug.config.resolved import Resolved, plain, with_section, worker_config
+from grug.config.schema import LaunchConfig
+from grug.config.units import Duration
+from grug.errors import EXIT_STOPPED, ConfigError, RunFailed
+from grug.protocol import Cadence, Leaving, Notice, Ready, StepDone
+from grug.worker import restoring, runtime
+from grug.worker.abort import abort
+from grug.worker.activity import Activity
+from grug.worker.gate import Gate
+from grug.worker.glimpse import Glimpse
+from grug.worker.link import Link
+from grug.worker.saving import Saver
+from grug.worker.tracks import Track, Tracks
+
+State = TypeVar("State")
+
+
+class Worker:
+    """One rank of a run. Get it from `Worker.start()`, and use it in a `with` block."""
+
+    rank: int
+    world_size: int
+    mesh: Mesh
+    config: LaunchConfig
+
+    def __init__(self, link: Link, mesh: Mesh | Callable[[], Mesh] | None, schema: type[LaunchConfig] | None) -> None:
+        self._link = link
+        self.config = worker_config(link.briefing.resolved, schema)
+        self.rank = int(os.environ["GRUG_RANK"])
+        self.world_size = self.config.cluster.world_size
+        self._activity = Activity(link)
+        link.outlive_sigterm()
+        runtime.join_gang(self.config.cluster, self.rank)
+        if mesh is None:
+            mesh = runtime.build_mesh(
+                Resolved.from_json(link.briefing.resolved).mesh, jax.devices(), self.config.cluster.slices
+            )
+        self.mesh = mesh if isinstance(mesh, Mesh) else mesh()
+        self._saver = Saver(link, self.config, self.rank)
+        self._gate = Gate(link)
+        self._tracks = Tracks(link)
+        self._glimpse: Glimpse | None = None
+        self._collector_was_on = gc.isenabled()
+        if self.config.run.gc_every_steps is not None:
+            # Imported modules are most of the heap and never garbage. Leaving them out makes a collection short.
+            gc.freeze()
+        self._skipped = frozenset(link.briefing.skipped)
+        self._last_step = next((s for s in range(self.config.run.steps, 0, -1) if s not in self._skipped), 0)
+        self._restored = self._stopped = False
+        self._finished_step = 0
+        self._current_step: int | None = None
+        self._step_began = 0.0
+        self._step_ended: float | None = None
+
+    @classmethod
+    def start(cls, *, mesh: Mesh | Callable[[], Mesh] | None = None, schema: type[LaunchConfig] | None = None) -> Self:
+        """Join the gang. Call it before anything that uses a device.
+
+        `mesh` replaces the config's. It may be a function, which is called once the gang's devices are known.
+        `schema` is the class of `worker.config`, by default the one that the run was launched with.
+        """
+        link = Link()
+        try:
+            return cls(link, mesh, schema)
+        except BaseException as error:
+            abort(link, error)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if error is not None and not (isinstance(error, SystemExit) and (self._stopped or not error.code)):
+            self._abort(error)
+        try:
+            self._save_if_left_early()
+            self._saver.wait()
+        except BaseException as failure:
+            self._abort(failure)
+        gc.unfreeze()
+        if self._collector_was_on:
+            gc.enable()
+        self._link.send(Leaving(self._finished_step))
+
+    def track(
+        self,
+        name: str,
+        get_state: Callable[[], Any],
+        set_state: Callable[[Any], object],
+        *,
+        skip: Callable[[], object] | None = None,
+    ) -> None:
+        """Save this rank's own `get_state()` with each checkpoint, and on a resume give it to `set_state`.
+
+        `skip` is called in place of each step that `faults.on_oom=skip` leaves out, to pass over its batch.
+        """
+        self._tracks.add(name, Track(get_state, set_state, skip))
+
+    def restore_or_init(self, init_state: Callable[[], State]) -> State:
+        """The newest sound checkpoint's state or, in a new run, `init_state()`.
+
+        On a resume `init_state` is only traced, for the shapes and shardings to restore into.
+        """
+        if self._restored:
+            raise RunFailed("call worker.restore_or_init() once, before worker.steps(), with all state in one pytree.")
+        self._restored = True
+        restored = restoring.restore(self._link, init_state, self.mesh, self.config, self.rank)
+        self._finished_step = restored.step
+        self._gate.start_from(restored.step)
+        self._link.send(Ready())
+        if restored.step:
+            self._tracks.restore(restored.tracked)
+        return restored.state
+
+    def steps(self) -> Iterator[int]:
+        """The steps left, from the one after the restored step to `run.steps`."""
+        if not self._restored:
+            if self._link.briefing.has_checkpoint:
+                raise ConfigError(
+                    "this run has checkpoints, and would start again from step 1. "
+                    "Call worker.restore_or_init() before worker.steps(), or choose another run.dir."
+                )
+            self.restore_or_init(lambda: None)
+        if self.config.run.gc_every_steps is not None:
+            gc.disable()
+        for step in range(self._finished_step + 1, self.config.run.steps + 1):
+            if step in self._skipped:
+                self._tracks.skip()
+                continue
+            self._current_step, self._step_began = step, time.monotonic()
+            yield step
+            if self._finished_step != step:
+                raise RunFailed(
+                    f"step {step} ended without worker.finish_step(). Every rank must finish every step: "
+                    "let errors through, and use faults.on_oom=skip to drop a batch on all ranks."
+                )
+
+    def finish_step(self, state: Any, **metrics: Any) -> None:
+        """Wait for the step's metrics, report them, and save `state` if a save is due.
+
+        A metric is a number or a short vector. The progress line knows `loss`, `tokens` and `dropped`.
+        When the gang is to stop, this saves and raises SystemExit.
+        """
+        if self._current_step is None:
+            raise RunFailed("call worker.finish_step() once in each step of `for step in worker.steps()`.")
+        try:
+            stop = self._finish(self._current_step, state, metrics)
+        except Exception as error:
+            # The step's own errors surface here. A caller that caught one would leave the other ranks waiting.
+            self._abort(error)
+        if stop:
+            self._stopped = True
+            raise SystemExit(EXIT_STOPPED)
+
+    def _finish(self, step: int, state: Any, metrics: dict[str, Any]) -> bool:
+        """Returns whether the gang stops here."""
+        entered = time.monotonic()
+        values = {name: _to_plain(name, value) for name, value in metrics.items() if value is not None}
+        if not any(isinstance(value, jax.Array) for value in metrics.values()):
+            jax.block_until_ready(state)
+        if not np.isfinite(values.get("loss", 0)).all():
+            raise RunFailed(
+                f"the loss is {values['loss']}. The run stops, and its checkpoints are intact. "
+                "Look at the learning rate, its warm-up and this step's data, then resume."
+            )
+        previous, self._finished_step, self._current_step = self._finished_step, step, None
+        began, now = self._step_began, time.monotonic()
+        gap, self._step_ended = began - (self._step_ended or began), now
+        self._link.send(StepDone(step, now - began, values if self.rank == 0 else {}, gap, now - entered))
+        ordered = self._gate.pass_step(step)
+        for order in ordered:
+            if order.cadence is not None:
+                self.config = with_section(self.config, "checkpoint", order.cadence)
+                self._link.send(Cadence({key: plain(getattr(self.config.checkpoint, key)) for key in order.cadence}))
+        policy = self.config.checkpoint
+        at_end = step == self._last_step and policy.at_end
+        if any(order.save for order in ordered) or at_end or is_due(previous, step, policy):
+            self._save(step, state)
+        elif self._glimpse is None:
+            # What cannot be saved is better found now than at the first save, hours from now.
+            self._saver.check(state)
+            self._tracks.encode()
+        self._saver.expect(self._seconds_until_save(step, now - began), now - began)
+        self._glimpse = Glimpse(state)
+        if (every := self.config.run.gc_every_steps) and step % every == 0:
+            gc.collect()
+        return step < self._last_step and any(order.then_stop for order in ordered)
+
+    def _seconds_until_save(self, step: int, step_seconds: float) -> float:
+        """A guess, which decides nothing but when to get ready."""
+        policy = self.config.checkpoint
+        by_steps = (steps_until_due(step, policy, self._last_step) or math.inf) * step_seconds
+        return min(by_steps, self._saver.last_began + (policy.every_time or math.inf) - time.monotonic())
+
+    def phase(self, name: str, *, timeout: str | float) -> AbstractContextManager[None]:
+        """A block, such as an evaluation, that has `timeout` (`1h`, or seconds) in place of the step deadline."""
+        try:
+            seconds = Duration.parse(timeout) if isinstance(timeout, str) else float(timeout)
+            if not 0 < seconds < float("inf"):
+                raise ValueError("must be above 0")
+        except (ValueError, TypeError) as error:
+            raise ConfigError(f"worker.phase({name!r}): timeout={timeout!r} {error}.") from None
+        return self._activity.phase(str(name), seconds)
+
+    def wait_for_save(self) -> None:
+        """Return once the save under way has ended. From then on, it holds no buffer."""
+        self._saver.wait()
+
+    def _save(self, step: int, state: Any) -> None:
+        self._saver.save(step, state, self._tracks.encode())
+
+    def _abort(self, error: BaseException) -> NoReturn:
+        abort(self._link, error, self._current_step, self._saver.wait_quietly)
+
+    def _save_if_left_early(self) -> None:
+        if self._glimpse is None or self._saver.last_step == self._finished_step or not self.config.checkpoint.at_end:
+            return
+        whole, state = self._glimpse.state()
+        # A loop left inside a later step may have moved its loaders on, or changed its arrays in place.
+        if whole and self._current_step is None:
+            self._save(self._finished_step, state)
+        else:
+            self._link.send(Notice(f"step {self._finished_step} is not saved: the loop went on to change its state."))
+
+
+def _to_plain(name: str, value: Any) -> Any:
+    if isinstance(value, jax.Array) and not (value.is_fully_replicated or value.is_fully_addressable):
+        raise RunFailed(f"worker.finish_step({name}=...) is sharded across processes. Reduce it inside the step.")
+    array = np.asarray(value)
+    if array.dtype.kind in "OUSc":
+        raise RunFailed(f"worker.finish_step({name}=...) must be a number or a vector, not {type(value).__name__}.")
+    return (array if array.dtype.kind in "biu" else array.astype(float)).tolist()
