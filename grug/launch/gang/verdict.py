@@ -1,0 +1,134 @@
+"""Why an attempt failed: the first cause, told from the failures that it then caused."""
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from grug.config.schema import LaunchConfig
+from grug.config.units import size
+from grug.errors import ConfigError, GrugError, LaunchError, RunFailed
+from grug.hostmem import oom
+from grug.protocol import Exited
+
+# What a healthy rank says when a peer has gone.
+_LOST_A_PEER = re.compile(
+    r"Gloo .{0,40}failed|/gloo/.*(closed by peer|reset by peer|(Read|Write) error|Timed out|Connection refused)"
+    r"|remote process exited|ncclRemoteError|another task (died|has failed)|stopped sending heartbeats"
+    r"|JAX distributed service detected fatal errors|[Ss]hutdown barrier|CoordinationService|coordination service"
+)
+_RAYS_KILLER = re.compile(r"running low on memory|memory pressure|OutOfMemoryError|memory monitor")
+_MEMORY_WORDS = {
+    "device": "out of device memory",
+    "host": "out of host memory",
+    "kernel": "killed by the kernel for lack of host memory",
+    "ray": "killed by Ray's memory monitor",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str
+    """`oom`, `error`, `killed` or `hang`; or `config` or `launch`, when training could not begin."""
+    message: str
+    rank: int | None = None
+    host: str | None = None
+    step: int | None = None
+    last_lines: tuple[str, ...] = ()
+    memory: str | None = None
+    """For `oom`: `device`, `host`, `kernel` or `ray`."""
+    bytes: int | None = None
+    final: bool = False
+    """A restart cannot help."""
+    in_step: bool = False
+    """A grug.Worker reported it from inside `step`."""
+
+    @property
+    def is_symptom(self) -> bool:
+        return self.kind in ("error", "killed", "launch") and bool(_LOST_A_PEER.search(self.message))
+
+    def to_json(self) -> dict[str, Any]:
+        shown = {name: getattr(self, name) for name in ("rank", "message", "host", "step", "memory", "bytes")}
+        kind = "error" if self.kind in ("config", "launch") else self.kind
+        return {"kind": kind, **shown, "last_lines": list(self.last_lines)}
+
+    def describe(self) -> str:
+        if self.rank is None:
+            return self.message
+        if self.kind in ("config", "launch"):
+            return f"rank {self.rank} on {self.host}: {self.message}"
+        when = f" at step {self.step}" if self.step else ""
+        lines = [
+            f"rank {self.rank} on {self.host} {'hung' if self.kind == 'hang' else 'failed first'}{when}: {self.message}"
+        ]
+        if self.last_lines:
+            lines += ["Its last lines:", *(f"  {line}" for line in self.last_lines[-12:])]
+        return "\n".join(lines)
+
+    def as_error(self, *notes: str) -> GrugError:
+        kind = {"config": ConfigError, "launch": LaunchError}.get(self.kind, RunFailed)
+        return kind("\n".join([self.describe(), *notes]))
+
+
+def first_cause(failures: Sequence[Failure]) -> Failure:
+    """Of failures in the order that they were heard of, the first that is not the echo of another."""
+    return next((failure for failure in failures if not failure.is_symptom), failures[0])
+
+
+def from_exit(exited: Exited) -> Failure:
+    """A failure that is known only from outside."""
+    code, lines = exited.returncode or 0, exited.last_lines
+    if exited.killed_for_memory:
+        return Failure("oom", "SIGKILL", memory="kernel")
+    if code < 0:
+        names = {number.value: number.name for number in signal.Signals}
+        kind, message = "killed", f"killed by {names.get(-code, f'signal {-code}')}"
+        if -code != signal.SIGABRT:
+            return Failure(kind, message)
+    else:
+        kind, message = "error", f"exited with code {code}"
+    telling = [line for line in lines if _LOST_A_PEER.search(line)] + [*filter(oom.exhausted_memory, lines[-12:])]
+    # JAX ends a traceback with a remark about the frames that it has hidden.
+    ordinary = [line for line in lines if line.strip("-") and not line.startswith("For simplicity, JAX has removed")]
+    return Failure(kind, ": ".join([message, *(telling or ordinary)[-1:]]))
+
+
+def from_loss(reason: str) -> Failure:
+    if _RAYS_KILLER.search(reason):
+        return Failure("oom", reason, memory="ray")
+    return Failure("killed", f"its node or its supervisor was lost. {reason}")
+
+
+def with_memory_advice(failure: Failure, config: LaunchConfig) -> Failure:
+    """If it was for lack of memory: whose, how much, and the settings that would help."""
+    readable = failure.kind in ("error", "killed") and not failure.final
+    memory = failure.memory or (oom.exhausted_memory(failure.message) if readable else None)
+    if memory is None:
+        return failure
+    asked = oom.requested_bytes(failure.message) if memory in ("device", "host") else None
+    headline = _MEMORY_WORDS[memory] + (f", asking for {size(asked)}" if asked else "")
+    message = (
+        f"{headline}. {failure.message.rstrip('.')}.\nWhat would help: {'; '.join(_remedies(memory, failure, config))}."
+    )
+    return replace(failure, kind="oom", memory=memory, bytes=asked, message=message)
+
+
+def _remedies(memory: str, failure: Failure, config: LaunchConfig) -> list[str]:
+    if memory != "device":
+        remedies = [f"lower checkpoint.staging_per_process ({size(config.checkpoint.staging_per_process)})"]
+        if config.allocator.kind == "jemalloc" and config.allocator.dirty_decay_ms:
+            remedies.append("allocator.dirty_decay_ms=0")
+        remedies.append("fewer processes on each node, or nodes with more memory")
+        if memory == "ray":
+            remedies.append("a higher RAY_memory_usage_threshold on the nodes")
+    elif config.run.command is None:
+        remedies = ["lower trainer.data.batch or trainer.data.sequence", "more devices"]
+        remedies += ["trainer.model.remat=true"] * (not config.trainer.model.remat)
+    else:
+        remedies = ["a smaller batch for each device", "more devices, or a larger mesh.expert"]
+    if memory == "device" and config.cluster.profile.platform == "gpu":
+        remedies.append("a higher env.XLA_PYTHON_CLIENT_MEM_FRACTION")
+    if failure.in_step and config.faults.on_oom == "raise":
+        remedies.append("faults.on_oom=skip, if only a rare batch is too large")
+    return remedies

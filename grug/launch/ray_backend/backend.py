@@ -1,0 +1,101 @@
+"""The launcher's side of the Ray backend.
+
+Ray's driver runs in a process of its own, under a keeper. So the launcher keeps its signal handlers and its
+environment, outlives a driver that Ray aborts, and a private Ray dies with it however it ends.
+"""
+
+import importlib.util
+import os
+import secrets
+import site
+import socket
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from grug.config.resolved import Resolved
+from grug.errors import LaunchError
+from grug.launch.process_tree import ProcessTree
+from grug.launch.scratch import make_scratch
+from grug.protocol import EVERY_ATTEMPT, EVERY_RANK, Channel, Envelope, Lost
+
+_RELEASE_SECONDS = 20
+
+
+class RayBackend:
+    def __init__(self, resolved: Resolved, receive: Callable[[Envelope], None]) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise LaunchError("cluster.backend=ray needs Ray. Install 'ray[default]', or set cluster.backend=local.")
+        self._receive = receive
+        self._private = resolved.config.cluster.on_this_machine
+        self._resolved = resolved
+        self._open()
+
+    def _open(self) -> None:
+        self._closing = False
+        self._last_lines: deque[str] = deque(maxlen=12)
+        scratch = make_scratch()
+        env = {**os.environ, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        if self._private:
+            env = _private_environment(env, scratch)
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", "grug.launch.ray_backend.driver", str(theirs.fileno())]
+            self._driver = ProcessTree(command, env, scratch=scratch, pass_fds=[theirs.fileno()])
+        self._channel = Channel(self._socket)
+        self._channel.send({"resolved": self._resolved.to_json(), "scratch": str(scratch)})
+        self._output = threading.Thread(target=self._read_output, name="grug-ray-output", daemon=True)
+        self._relay = threading.Thread(target=self._read_batches, name="grug-ray", daemon=True)
+        self._output.start()
+        self._relay.start()
+
+    def send(self, envelope: Envelope) -> None:
+        self._channel.send(envelope.to_json())
+
+    def reopen(self) -> None:
+        self.close()
+        self._open()
+
+    def close(self) -> None:
+        self._closing = True
+        if not self._private:
+            # On a shared cluster the driver first hands back what it holds.
+            self._channel.send(None)
+            self._relay.join(_RELEASE_SECONDS)
+        self._driver.kill()
+        self._driver.wait()
+        self._relay.join()
+        self._channel.close()
+
+    def _read_output(self) -> None:
+        with self._driver.output as stream:
+            self._last_lines.extend(line.decode(errors="replace").rstrip() for line in stream)
+
+    def _read_batches(self) -> None:
+        for batch in self._channel:
+            for data in batch:
+                self._receive(Envelope.from_json(data))
+        if self._closing:
+            return
+        self._output.join(timeout=2)
+        reason = "\n  ".join(["the connection to Ray ended. Its driver's last lines:", *self._last_lines.copy()])
+        self._receive(Envelope(EVERY_ATTEMPT, EVERY_RANK, Lost(reason)))
+
+
+def _private_environment(env: dict[str, str], scratch: Path) -> dict[str, str]:
+    """Keeps a private Ray on loopback, away from cloud metadata services, and closed to other users."""
+    # A head node asks the metadata services which cloud it is in, unless this file is in its home.
+    (scratch / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    unwanted = ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH", "RAY_JOB_CONFIG_JSON_ENV_VAR", "LD_PRELOAD", "MALLOC_CONF")
+    return {name: value for name, value in env.items() if name not in unwanted} | {
+        "HOME": str(scratch),
+        # Supervisors write logs, so they take back the real home, with its storage credentials.
+        "GRUG_REAL_HOME": str(Path.home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "no_grpc_proxy": "127.0.0.1,localhost",
+    }
