@@ -1,0 +1,95 @@
+"""A node's software and memory. What asks the machine runs on the node; the verdicts are pure."""
+
+import importlib.metadata
+import os
+import platform
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import psutil
+
+from grug.config.environment import without_launching_shell
+from grug.config.resolved import Resolved
+from grug.config.schema import LaunchConfig
+from grug.config.units import size
+from grug.doctor.findings import Finding
+from grug.errors import GrugError
+from grug.hostmem import allocator
+from grug.hostmem.forecast import Forecast, forecast
+from grug.hostmem.process import node_memory
+from grug.launch.plan import Seat, WorkerPlan, materialize
+from grug.report.text import allocator_text
+
+Versions = Mapping[str, str | None]
+
+
+def versions() -> Versions:
+    found: dict[str, str | None] = {"Python": platform.python_version()}
+    for name in ("Ray", "JAX", "jaxlib"):
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            found[name] = None
+    return found
+
+
+def judge_versions(config: LaunchConfig, by_node: Mapping[str, Versions]) -> dict[str, Finding]:
+    """Where nodes disagree, the most common version counts as the right one."""
+    needed = ["Ray"] * (config.cluster.backend == "ray") + ["JAX", "jaxlib"] * (config.run.command is None)
+
+    def usual(name: str) -> str | None:
+        counts = Counter(found[name] for found in by_node.values() if found[name])
+        return max(counts, key=counts.__getitem__, default=None)
+
+    wanted = {name: usual(name) for name in next(iter(by_node.values()), {})}
+
+    def judge(found: Versions) -> Finding:
+        shown = ", ".join(f"{name} {version}" if version else f"no {name}" for name, version in found.items())
+        if odd := [f"{name} {version}" for name, version in wanted.items() if found[name] != version]:
+            advice = "Install that here, or start every node from one image."
+            return Finding("versions", "failed", f"{shown}, but other nodes have {', '.join(odd)}. {advice}")
+        if missing := [name for name in needed if not found[name]]:
+            return Finding("versions", "failed", f"{shown}. Install {' and '.join(missing)} in the node's Python.")
+        return Finding("versions", "ok", shown)
+
+    return {node: judge(found) for node, found in by_node.items()}
+
+
+def first_worker(resolved: Resolved, gpus: str | None = None) -> WorkerPlan:
+    """What rank 0 would be given on this node."""
+    cluster = resolved.config.cluster
+    env = without_launching_shell(os.environ, resolved) if cluster.on_this_machine else os.environ
+    return materialize(resolved, Seat(0, cluster.world_size, 0, 0, gpus=gpus), env)
+
+
+def check_allocator(resolved: Resolved) -> Finding:
+    demanded = resolved.origins.get("allocator.kind", "default") != "default"
+    try:
+        planned = first_worker(resolved)
+        with tempfile.TemporaryDirectory(prefix="grug-") as scratch:
+            preload = allocator.preload(planned.allocator, planned.env, demanded=demanded, scratch=Path(scratch))
+            settings = allocator.probe(preload.policy, planned.env | preload.env)
+    except GrugError as error:
+        return Finding("allocator", "failed", str(error))
+    return Finding("allocator", "ok", "\n".join([allocator_text(settings), *preload.warnings]))
+
+
+def check_memory(resolved: Resolved) -> Finding:
+    return judge_memory(forecast(resolved.config, resolved.mesh), psutil.virtual_memory().total, node_memory())
+
+
+def judge_memory(expected: Forecast, machine: int, allowed: int) -> Finding:
+    """`allowed` is the machine's memory under its cgroup limits."""
+    limited = allowed < machine
+    has = f"a cgroup limit of {size(allowed)} on a machine of {size(machine)}" if limited else size(machine)
+    if expected.peak is None:
+        return Finding("memory", "skipped", f"the node has {has}. Set memory.checkpoint to forecast your command.")
+    detail = f"the forecast is {size(expected.peak)}, and the node has {has}"
+    if expected.peak > allowed:
+        first = "Raise the container's memory limit" if limited and expected.peak <= machine else "Use more nodes"
+        return Finding("memory", "failed", f"{detail}. {first}, lower checkpoint.staging_per_process or offload less.")
+    if expected.problem:
+        return Finding("memory", "failed", f"{detail}, but the config allows less. {expected.problem}")
+    return Finding("memory", "ok", detail)

@@ -1,0 +1,59 @@
+"""The child process that compiles the training step for absent TPUs. `grug.fit.tpu` sets up its environment.
+
+Its arguments name the file that holds a resolved config, and the file for its answer.
+"""
+
+import json
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.topologies import get_topology_desc
+
+from grug.config.resolved import Resolved
+from grug.config.schema import ClusterConfig, LaunchConfig
+from grug.train.step import Training
+from grug.worker.runtime import build_mesh
+
+
+def absent_devices(cluster: ClusterConfig) -> Sequence[Any]:
+    """The devices that `jax.devices()` would list on the cluster."""
+    sides = [int(side) for side in str(cluster.topology).split("x")]
+    options: dict[str, Any] = {"num_slices": cluster.slices}
+    if cluster.nodes == cluster.slices:
+        options["chips_per_host_bounds"] = (*sides, 1)[:3]
+    if len(sides) == 3:
+        # A chip's two cores are one device with all of its memory. For v4, libtpu would otherwise describe two.
+        options["chip_config_name"] = "megacore"
+        options["wrap"] = (all(side % 4 == 0 for side in sides),) * 3
+    return get_topology_desc(f"{cluster.accelerator}:{cluster.topology}", "tpu", **options).devices
+
+
+def measure(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, Any]:
+    devices = absent_devices(config.cluster)
+    limit = getattr(devices[0], "device_memory_bytes_limit", config.cluster.profile.device_memory)
+    training = Training(config, build_mesh(mesh, devices, config.cluster.slices))
+    try:
+        sizes: Any = training.step.lower(*training.abstract_inputs()).compile().memory_analysis()
+    except jax.errors.JaxRuntimeError as error:
+        return {"limit": limit, "refusal": str(error)}
+    # The analysis' own peak counts host memory too.
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return {"limit": limit, "bytes": held + sizes.temp_size_in_bytes}
+
+
+def _end_with_parent() -> None:
+    """A compile takes every core for minutes, and signals do not interrupt it. Only the parent holds stdin open."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    request, reply = map(Path, sys.argv[1:])
+    resolved = Resolved.from_json(json.loads(request.read_text()))
+    reply.write_text(json.dumps(measure(resolved.config, resolved.mesh)))

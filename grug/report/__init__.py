@@ -1,0 +1,1 @@
+"""Reading a run directory, for people and for programs."""

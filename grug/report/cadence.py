@@ -1,0 +1,74 @@
+"""How often to save, from the measured cost of a save and a stated failure rate."""
+
+import math
+import statistics
+from bisect import bisect_right
+from itertools import pairwise
+from typing import Any
+
+from grug.config.units import Duration
+from grug.report.history import History, Span
+from grug.report.text import duration
+
+DEFAULT_FAILURE_EVERY = Duration(24 * 3600)
+
+
+def suggest_cadence(history: History, failure_every: float) -> dict[str, Any] | None:
+    """Young's interval, which balances the cost of saves against the work that a failure loses."""
+    if not (saves := history.saves):
+        return None
+    # Waiting for the save before comes of saving too often, and is no cost of a save as such.
+    waited = statistics.median(save["blocked_seconds"] - save.get("queued_seconds", 0) for save in saves)
+    writing = statistics.median(save["total_seconds"] - save.get("queued_seconds", 0) for save in saves)
+    cost = waited + _slowdown(history.spans)
+    best = _rounded(max(math.sqrt(2 * cost * failure_every), writing))
+    gaps = [later["time"] - earlier["time"] for span in history.spans for earlier, later in pairwise(span.saves)]
+    now = statistics.median(gaps) if gaps else None
+
+    def lost_share(interval: float) -> float:
+        return min(float(cost / interval + (interval / 2 + writing) / failure_every), 1.0)
+
+    return {
+        "failure_every_seconds": failure_every,
+        "save_cost_seconds": cost,
+        "every_seconds": best,
+        "lost_share": lost_share(best),
+        "present_every_seconds": now,
+        "present_lost_share": lost_share(now) if now else None,
+        "overrides": [f"checkpoint.every_time={Duration(best).text()}", "checkpoint.every_steps=null"],
+    }
+
+
+def cadence_text(advice: dict[str, Any]) -> str:
+    text = (
+        f"A save costs {duration(advice['save_cost_seconds'])}. With a failure every "
+        f"{Duration(advice['failure_every_seconds']).text()}, {' '.join(advice['overrides'])} loses least to saves "
+        f"and failures together: {advice['lost_share']:.2%} of the time"
+    )
+    if advice["present_every_seconds"]:
+        text += (
+            f", against {advice['present_lost_share']:.2%} with saves {duration(advice['present_every_seconds'])} apart"
+        )
+    return f"{text}."
+
+
+def _slowdown(spans: list[Span]) -> float:
+    """How much longer than the others the steps take that run beside one save's writing."""
+    beside, quiet, saves = [], [], 0
+    for span in spans:
+        steps, touched = span.steps[1:], set()
+        numbers = [step["step"] for step in steps]
+        for save in span.saves:
+            index, left = bisect_right(numbers, save["step"]), save["total_seconds"] - save["blocked_seconds"]
+            saves += index < len(steps)
+            while left > 0 and index < len(steps):
+                touched.add(index)
+                index, left = index + 1, left - steps[index]["seconds"]
+        beside += [step["seconds"] for index, step in enumerate(steps) if index in touched]
+        quiet += [step["seconds"] for index, step in enumerate(steps) if index not in touched]
+    return max(sum(beside) - len(beside) * statistics.median(quiet), 0) / saves if quiet and saves else 0.0
+
+
+def _rounded(seconds: float) -> float:
+    unit = 60 if seconds > 300 else 1
+    return float(math.ceil(seconds / unit) * unit or 1)

@@ -1,0 +1,1 @@
+"""Sends metrics to other tools, one in each file."""

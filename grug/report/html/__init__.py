@@ -1,0 +1,1 @@
+"""Pages that need nothing but a browser: no script, and nothing to fetch."""

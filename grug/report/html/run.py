@@ -1,0 +1,133 @@
+"""One run's part of a page."""
+
+import json
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from grug.config.units import size
+from grug.report.cadence import cadence_text
+from grug.report.comparison import comparison_rows
+from grug.report.history import History, Row
+from grug.report.html import charts, training
+from grug.report.html.markup import Markup, join, note, section, table, tag
+from grug.report.html.timeline import Timeline
+from grug.report.spending import LABELS
+from grug.report.status import allocator_lines, progress_line
+from grug.report.summary import figure_lines, numbers
+from grug.report.text import change_text, duration
+from grug.rundir.directory import RunDirectory
+
+_RANKS_LISTED = 5
+_FAILURES_LISTED = 20
+
+
+def run_article(directory: RunDirectory, history: History, report: dict[str, Any]) -> Markup:
+    timeline, advice = Timeline(history), report["suggested_cadence"]
+    facts = [*figure_lines(report), *allocator_lines(report["workers"])]
+    return tag(
+        "article",
+        tag("h1", progress_line(report)),
+        note(directory.url),
+        tag("ul", *(tag("li", fact) for fact in facts)),
+        _wall_time(report["wall_seconds"]),
+        timeline.step_time(),
+        timeline.memory(),
+        training.curve(history.steps, "loss", "Loss", "{:.4g}".format),
+        training.curve(history.steps, "dropped", "Dropped tokens", lambda share: f"{100 * share:.3g}%", from_zero=True),
+        training.expert_load(history.steps),
+        _slowest_ranks(report["workers"]),
+        _failures(report["failures"]),
+        *map(_change, report["changes"]),
+        section("Cadence", tag("p", cadence_text(advice))) if advice else "",
+        settings_section(directory.resolved()),
+        _environment(directory.environments(report["attempts"])),
+    )
+
+
+def _wall_time(spent: Mapping[str, float]) -> Markup:
+    if not (total := sum(spent.values())):
+        return Markup()
+    parts = [
+        (f"{LABELS[name]}: {duration(seconds)}, {seconds / total:.1%}", seconds) for name, seconds in spent.items()
+    ]
+    return section("Where the wall time went", charts.shares("Wall time", parts))
+
+
+def _slowest_ranks(workers: list[Row]) -> Markup:
+    measures: list[tuple[str, str, Callable[[float], str]]] = [
+        ("own_step_seconds", "Own time in a step", duration),
+        ("save_seconds", "Time to write its share", duration),
+        ("peak_rss_bytes", "Peak memory", size),
+    ]
+    heads, columns = [], []
+    for name, title, text in measures:
+        if values := numbers(workers, name):
+            worst = sorted((w for w in workers if w.get(name) is not None), key=lambda w: -w[name])[:_RANKS_LISTED]
+            heads.append(f"{title} (median {text(statistics.median(values))})")
+            columns.append([f"{text(w[name])}  rank {w['rank']} on {w['host']}" for w in worst])
+    if not columns:
+        return Markup()
+    return section(
+        "Slowest ranks",
+        note("In the newest attempt. A rank's own time leaves out its wait for its devices and its peers."),
+        table(heads, zip(*columns, strict=False)),
+    )
+
+
+def _failures(failures: list[Row]) -> Markup:
+    rows = [
+        [
+            failure["attempt"],
+            failure["step"] or "",
+            "" if failure["rank"] is None else f"{failure['rank']} on {failure['host']}",
+            failure["kind"],
+            failure["message"][:600],
+        ]
+        for failure in failures[-_FAILURES_LISTED:]
+    ]
+    title = "Failures" + f": the last {len(rows)} of {len(failures)}" * (len(rows) < len(failures))
+    return section(title, table(["Attempt", "Step", "Rank", "Kind", "Cause"], rows)) if rows else Markup()
+
+
+def _change(change: Row) -> Markup:
+    return section(
+        f"grug set at step {change['step']:,}",
+        tag("p", tag("code", ", ".join(map(change_text, change["changes"])))),
+        table(["", "Before", "After"], comparison_rows(change)),
+    )
+
+
+def settings_section(resolved: Mapping[str, Any] | None) -> Markup:
+    if resolved is None:
+        return Markup()
+    rows = [[key, value, resolved["origins"].get(key, "default")] for key, value in _flat(resolved["config"])]
+    head = ["Setting", "Value", "Origin"]
+    defaults = [row for row in rows if row[2] == "default"]
+    return section(
+        "Settings",
+        table(head, (row for row in rows if row[2] != "default")),
+        tag("details", tag("summary", f"{len(defaults)} settings at their defaults"), table(head, defaults)),
+    )
+
+
+def _environment(workers: list[Row]) -> Markup:
+    """A variable that differs between ranks is shown once, as rank 0 has it."""
+    if not workers:
+        return Markup()
+    rows = []
+    for name, origins in sorted(workers[0]["origins"].items()):
+        values = {worker["env"].get(name) for worker in workers}
+        value = workers[0]["env"].get(name, "removed")
+        others = tag("small", f"in rank 0; the ranks have {len(values)} values") if len(values) > 1 else ""
+        parts = origins if isinstance(origins, str) else "\n".join(f"{key}: {each}" for key, each in origins.items())
+        rows.append([name, join([value, others]), parts])
+    return section("Environment", table(["Variable", "Value", "Origin"], rows))
+
+
+def _flat(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in data.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

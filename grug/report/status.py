@@ -1,0 +1,129 @@
+"""Where a run stands. This reads a few small objects, however long the run's history is."""
+
+import time
+from collections import defaultdict
+from typing import Any
+
+from grug.checkpoint import catalog
+from grug.config.units import size
+from grug.errors import GrugError
+from grug.report.text import allocator_text, count, ranks_text
+from grug.rundir.directory import RunDirectory
+from grug.rundir.jobs_api import ACTIVE, JobsApi
+from grug.rundir.ownership import live_owner
+
+LIVE_STATES = ("pending", "running")
+
+_MOST_WORKERS_LISTED = 8
+_UNHEARD_JOB_SECONDS = 3600
+_NOTHING_YET: dict[str, Any] = {
+    "state": "pending",
+    "step": 0,
+    "total_steps": None,
+    "loss": None,
+    "attempts": 0,
+    "resumed_from": None,
+    "skipped_steps": [],
+    "workers": [],
+    "failure": None,
+}
+
+
+def read_status(directory: RunDirectory) -> dict[str, Any]:
+    identity = directory.identity() or {}
+    # The owner is read first: one that ends in between has written its last status by then.
+    owner = live_owner(directory)
+    status = {"name": identity.get("name"), **_NOTHING_YET, **(directory.status() or {})}
+    launch = status.pop("launch", 0)
+    submission = directory.submission()
+    status["job"] = submission and {"address": submission["address"], "id": submission["id"]}
+    status["git"] = (directory.launch(launch) or {}).get("git")
+    if owner is None and submission is not None and submission["after_launch"] >= launch:
+        status |= _before_launch(submission)
+    elif owner is not None and owner["number"] > launch:
+        status |= {"state": "pending", "workers": [], "failure": None}
+    elif owner is None and status["state"] in LIVE_STATES and live_owner(directory) is None:
+        status["state"] = "lost"
+    checkpoints = catalog.survey(directory, identity["id"], status.pop("committed", []))
+    path = directory.store.path
+    watched = [marker | {"permanent": False} for marker in status.pop("watched", [])]
+    return status | {
+        "checkpoints": watched
+        + [{"step": c.step, "path": path(c.key), "permanent": c.permanent} for c in checkpoints if c.sound],
+        "damaged_checkpoints": [
+            {"step": c.step, "path": path(c.key), "damage": c.damage} for c in checkpoints if c.damage
+        ],
+    }
+
+
+def _before_launch(submission: dict[str, Any]) -> dict[str, Any]:
+    """A submitted run whose launcher has written nothing yet. Only Ray knows how that stands."""
+    try:
+        job = JobsApi(submission["address"]).job(submission["id"])
+    except GrugError:
+        job = {"status": "PENDING"} if time.time() - submission["time"] < _UNHEARD_JOB_SECONDS else None
+    if job is None or job["status"] in (*ACTIVE, "SUCCEEDED"):
+        return {"state": "pending" if job else "lost", "workers": [], "failure": None}
+    message = f"the Ray job ended before the run began: {job['message']}"
+    failure = dict.fromkeys(("rank", "host", "step", "memory", "bytes")) | {
+        "kind": "error",
+        "message": message,
+        "last_lines": [],
+    }
+    return {"state": "failed", "workers": [], "failure": failure}
+
+
+def progress_line(status: dict[str, Any]) -> str:
+    progress = f"step {status['step']}" + (f" of {status['total_steps']}" if status["total_steps"] else "")
+    if isinstance(status["loss"], int | float):
+        progress += f", loss {status['loss']:.3f}"
+    attempt = f"attempt {status['attempts']}"
+    if status["resumed_from"] is not None:
+        attempt += f", resumed from step {status['resumed_from']}"
+    return f"{status['name']}: {status['state']}, {progress} ({attempt})"
+
+
+def status_lines(status: dict[str, Any]) -> list[str]:
+    lines = [progress_line(status)]
+    if job := status["job"]:
+        lines.append(f"Ray job {job['id']} at {job['address']}")
+    if git := status["git"]:
+        lines.append(f"git commit {git['commit'][:12]}" + ", with uncommitted changes" * git["dirty"])
+    if status["state"] == "lost":
+        lines.append("Its launcher ended without a verdict. `grug resume` continues it.")
+    if skipped := status["skipped_steps"]:
+        lines.append(f"{count(len(skipped), 'step')} left out for lack of memory: {', '.join(map(str, skipped))}")
+    if checkpoints := status["checkpoints"]:
+        steps = ", ".join(str(checkpoint["step"]) for checkpoint in checkpoints[-8:])
+        lines.append(f"{count(len(checkpoints), 'checkpoint')}: {steps}; the newest is {checkpoints[-1]['path']}")
+    lines += [f"DAMAGED {each['path']}: {each['damage']}" for each in status["damaged_checkpoints"]]
+    return lines + _worker_lines(status["workers"]) + _failure_lines(status["failure"])
+
+
+def allocator_lines(workers: list[dict[str, Any]]) -> list[str]:
+    groups = defaultdict(list)
+    for worker in workers:
+        if worker["pid"] is not None:
+            groups[allocator_text(worker["allocator"])].append(worker["rank"])
+    return [f"{ranks_text(ranks)}: {text}" for text, ranks in groups.items()]
+
+
+def _worker_lines(workers: list[dict[str, Any]]) -> list[str]:
+    lines = allocator_lines(workers)
+    if len(workers) > _MOST_WORKERS_LISTED:
+        lines.append(f"Of {len(workers)} workers, those with the highest peak memory:")
+        workers = sorted(workers, key=lambda worker: -worker["peak_rss_bytes"])[:_MOST_WORKERS_LISTED]
+    return lines + [
+        f"  rank {worker['rank']} on {worker['host']}, pid {worker['pid']}: "
+        f"{size(worker['rss_bytes'])} resident, {size(worker['peak_rss_bytes'])} at most"
+        for worker in workers
+    ]
+
+
+def _failure_lines(failure: dict[str, Any] | None) -> list[str]:
+    if failure is None:
+        return []
+    where = "" if failure["rank"] is None else f" of rank {failure['rank']} on {failure['host']}"
+    return [f"Last failure{where} ({failure['kind']}): {failure['message']}"] + [
+        f"  {line}" for line in failure["last_lines"][-8:]
+    ]

@@ -1,0 +1,54 @@
+"""Numbers and settings as people read them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+
+def clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if hours or days:
+        return f"{days}d{hours:02d}h" if days else f"{hours}h{minutes:02d}m"
+    return f"{minutes}m{seconds:02d}s" if minutes else f"{seconds}s"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + "s" * (number != 1)
+
+
+def ranks_text(ranks: Sequence[int], most: int = 8) -> str:
+    """Such as `ranks 0-3, 7`."""
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])]
+    spans = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(spans[:most])}" + ", ..." * (len(spans) > most)
+
+
+def allocator_text(settings: Mapping[str, Any] | None) -> str:
+    if not settings:
+        return "unproven: no Python process has reported its allocator"
+    if settings["kind"] == "system":
+        return "the system allocator"
+    values = (f"{name}={json.dumps(value)}" for name, value in settings.items() if name not in ("kind", "version"))
+    return " ".join([f"jemalloc {settings['version']}", *values])
+
+
+def change_text(change: Mapping[str, Any]) -> str:
+    before, after = (
+        value if isinstance(value := change[side], str) else json.dumps(value) for side in ("before", "after")
+    )
+    return f"{change['key']}: {before} -> {after}"
+
+
+def duration(seconds: float) -> str:
+    """With three digits, at any scale."""
+    if abs(seconds) < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.3g} s" if abs(seconds) < 100 else clock(seconds)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]

@@ -1,0 +1,1 @@
+"""`grug soak`: one config under several allocator policies, over many saves."""

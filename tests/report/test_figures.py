@@ -1,0 +1,40 @@
+import math
+
+import pytest
+from support.large_run import BLOCKED_SECONDS, write_large_run
+
+from grug.cli.main import main
+from grug.report.cadence import suggest_cadence
+from grug.report.history import History, Span
+from grug.report.summary import read_report
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return write_large_run(tmp_path_factory.mktemp("large"))
+
+
+def test_the_wall_time_is_shared_out_whole(large):
+    spent = read_report(large)["wall_seconds"]
+    events = list(large.events(2))
+    assert sum(spent.values()) == pytest.approx(events[-1]["time"] - large.attempt(1)["started"])
+    assert spent["redone"] == pytest.approx(100 * 17.1, rel=0.01)
+    assert spent["saving"] == 15 * BLOCKED_SECONDS
+    assert spent["starting"] == pytest.approx(2 * 417, abs=1)
+
+
+def test_the_suggested_cadence_follows_the_stated_failure_rate(large, capsys):
+    assert main(["report", large.url, "--failure-every", "6h"]) == 0
+    assert "With a failure every 6h, checkpoint.every_time=7m " in capsys.readouterr().out
+    advice = read_report(large)["suggested_cadence"]
+    assert advice["every_seconds"] == pytest.approx(math.sqrt(2 * BLOCKED_SECONDS * 86400), abs=60)
+    assert advice["lost_share"] < advice["present_lost_share"]
+    assert main(["report", large.url, "--failure-every", "6"]) == 2
+    assert "Give a unit" in capsys.readouterr().err
+
+
+def test_a_saves_cost_counts_slowed_steps_and_no_cadence_is_shorter_than_its_writing():
+    steps = [{"step": n, "seconds": 3.0 if n in (11, 12) else 1.0} for n in range(1, 30)]
+    save = {"step": 10, "blocked_seconds": 2.5, "queued_seconds": 2.0, "total_seconds": 8.0, "time": 0}
+    advice = suggest_cadence(History([Span(1, 0, 0, steps, [save])]), failure_every=1)
+    assert (advice["save_cost_seconds"], advice["every_seconds"]) == (0.5 + 4, 6)
