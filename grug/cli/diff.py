@@ -1,0 +1,55 @@
+"""`grug plan --diff`."""
+
+import json
+import os
+from collections import defaultdict
+from dataclasses import replace
+
+from grug.cli.arguments import Arguments, resolve
+from grug.config.resolved import Resolved
+from grug.launch.changes import changes
+from grug.launch.stored import in_directory, stored_config
+from grug.report.text import ranks_text
+from grug.rundir.directory import RunDirectory
+from grug.rundir.store import open_store
+
+
+def show(arguments: Arguments, other: str) -> None:
+    """Print what changes in going from `other` to the config of `arguments`."""
+    after = _absolute(resolve(arguments))
+    directory = _run_directory(other)
+    if directory is None:
+        before = _absolute(resolve(replace(arguments, positionals=[other], overrides=[], command=None)))
+    else:
+        before = stored_config(directory)
+    found = changes(before, after)
+    from_nodes = _from_nodes(directory) if directory else {}
+    if "--json" in arguments.flags:
+        nodes = [{"variable": text, "ranks": ranks} for text, ranks in from_nodes.items()]
+        print(json.dumps({"changes": [vars(change) for change in found], "from_nodes": nodes}))
+        return
+    print("\n".join(map(str, found)) or f"No difference from {other}.")
+    if from_nodes:
+        print("\nThe run's nodes added to these, which a plan cannot know:")
+        print("\n".join(f"  {text}  ({ranks_text(ranks)})" for text, ranks in from_nodes.items()))
+
+
+def _absolute(resolved: Resolved) -> Resolved:
+    url = str(resolved.config.run.dir)
+    return in_directory(resolved, url.rstrip("/") if "://" in url else os.path.abspath(url))
+
+
+def _run_directory(url: str) -> RunDirectory | None:
+    if url.startswith(("s3://", "gs://")):
+        directory = RunDirectory(open_store(url))
+        return directory if directory.identity() else None
+    return RunDirectory.existing(url) if os.path.exists(os.path.join(os.path.expanduser(url), "run.json")) else None
+
+
+def _from_nodes(directory: RunDirectory) -> dict[str, list[int]]:
+    ranks = defaultdict(list)
+    for worker in directory.environments(max(directory.attempts(), default=0)):
+        for name, origin in worker["origins"].items():
+            if "node" in (origin.values() if isinstance(origin, dict) else [origin]):
+                ranks[f"{name}={worker['env'][name]}"].append(worker["rank"])
+    return ranks

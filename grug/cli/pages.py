@@ -1,0 +1,29 @@
+"""The file that `--html` names."""
+
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from grug.errors import ConfigError
+from grug.report.html.markup import Markup, page
+
+
+def writable(name: object) -> Path | None:
+    """Checked before the work that fills it, which can take hours."""
+    if name is None:
+        return None
+    file = Path(os.path.expanduser(str(name)))
+    if "://" in str(name) or os.path.isdir(file):
+        raise ConfigError(f"--html {name}: give a local file to write, such as report.html.")
+    if not os.path.isdir(file.parent) or not os.access(file if os.path.exists(file) else file.parent, os.W_OK):
+        raise ConfigError(f"--html {name}: cannot write in {file.parent}. Create that folder, or choose another.")
+    return file
+
+
+def write(file: Path, title: str, articles: Iterable[Markup]) -> None:
+    try:
+        file.write_text(page(title, articles), encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise ConfigError(f"--html {file}: {error.strerror}. Choose another file.") from None
+    print(f"wrote {file}", file=sys.stderr)

@@ -1,0 +1,113 @@
+"""`grug plan`: what would run, and why."""
+
+import json
+import shlex
+import sys
+from collections.abc import Sequence
+
+from grug.cli.arguments import parse, resolve
+from grug.config.environment import Part
+from grug.config.placeholders import config_values
+from grug.config.tree import DEFAULT
+from grug.errors import EXIT_FINISHED, ConfigError
+from grug.launch.plan import Plan, plan
+from grug.launch.unreached import unreached_settings, unreached_warning
+from grug.report.text import count
+
+USAGE = """\
+usage: grug plan CONFIG [OVERRIDE...] [--json] [--fit] [--diff OTHER] [-- COMMAND...]
+
+Show what would run and where each value came from. Nothing is started or created.
+
+  CONFIG      a preset's name, a path or a URL, in YAML or JSON
+  OVERRIDE    --a.b=v, --a.b v or a.b=v
+  --json      print the whole config, its origins and every worker as one JSON document
+  --fit       exit 2 unless a step fits in device memory: compiled for absent TPUs, estimated for GPUs
+  --diff      show only what differs from OTHER, a config or a run directory; the overrides are not applied to it
+  COMMAND     what each worker runs instead of the built-in trainer
+"""
+
+_WIDEST_ALIGNED = 48
+
+
+def main(argv: Sequence[str]) -> int:
+    arguments = parse(argv, flags={"--json": False, "--fit": False, "--diff": True})
+    if "--diff" in arguments.flags:
+        if "--fit" in arguments.flags:
+            raise ConfigError("--fit and --diff do not go together. Use one at a time.")
+        from grug.cli import diff
+
+        diff.show(arguments, str(arguments.flags["--diff"]))
+        return EXIT_FINISHED
+    planned = plan(resolve(arguments))
+    if problem := planned.host_memory.problem:
+        print(f"warning: {problem}", file=sys.stderr)
+    if keys := unreached_settings(planned.resolved):
+        print(f"warning: {unreached_warning(keys)}", file=sys.stderr)
+    fit = None
+    if "--fit" in arguments.flags:
+        from grug.fit.verdict import check_fit
+
+        fit = check_fit(planned)
+    if "--json" in arguments.flags:
+        print(json.dumps(planned.to_json() | ({"fit": fit.to_json()} if fit else {})))
+    else:
+        print("\n".join([render(planned), *(["", *fit.lines()] if fit else [])]))
+    if fit and fit.problem:
+        # The reason then comes last when both streams go to one file.
+        sys.stdout.flush()
+        raise ConfigError(fit.problem)
+    return EXIT_FINISHED
+
+
+def render(planned: Plan) -> str:
+    """What the workers share is shown once, and what differs is shown for the first and the last."""
+    resolved, first, last = planned.resolved, planned.workers[0], planned.workers[-1]
+    config, cluster = resolved.config, resolved.config.cluster
+    mesh = " ".join(f"{axis}={size}" for axis, size in resolved.mesh.items())
+    nodes = count(cluster.nodes, f"{cluster.accelerator} node")
+    lines = [
+        f"{count(cluster.world_size, 'worker')} on {nodes}, mesh {mesh}",
+        f"Run {_visible(config.run.name)} in {_visible(str(config.run.dir))}, on the {cluster.backend} backend",
+    ]
+    if model := planned.model:
+        lines.append(f"Built-in trainer: {model['parameters']:,} parameters, {model['active_parameters']:,} active")
+    elif first.command == last.command:
+        lines.append(f"Command: {shlex.join(first.command or ())}")
+    else:
+        lines += [f"Command of rank {w.seat.rank}: {shlex.join(w.command or ())}" for w in (first, last)]
+
+    shown = config_values(resolved.plain_config(), "")
+    hidden = ("env.", "run.command", *(("trainer.",) if config.run.command else ()))
+    settings = [
+        (key, _visible(shown[key]), origin)
+        for key, origin in resolved.origins.items()
+        if origin != DEFAULT and not key.startswith(hidden)
+    ]
+    if settings:
+        lines += ["", "Settings, apart from defaults", *_table(settings)]
+
+    rows = []
+    for name in sorted(first.parts):
+        for index, (part, other) in enumerate(zip(first.parts[name], last.parts[name], strict=True)):
+            text = "(removed)" if part.value is None else _visible(part.text)
+            if other.text != part.text:
+                text = f"{text} (rank 0) ... {_visible(other.text)} (rank {last.seat.rank})"
+            rows.append(("" if index else name, text, _origin(part)))
+    lines += ["", "Environment of each worker, besides its node's own and GRUG_RANK and the like", *_table(rows)]
+    return "\n".join([*lines, "", *planned.host_memory.lines()])
+
+
+def _visible(text: str) -> str:
+    return text if text and text.isprintable() and text == text.strip() else json.dumps(text)
+
+
+def _origin(part: Part) -> str:
+    lost = "; ".join(f"{'null' if value is None else _visible(value)}, {origin}" for value, origin in part.overrode)
+    return f"{part.origin} (over {lost})" if lost else part.origin
+
+
+def _table(rows: list[tuple[str, str, str]]) -> list[str]:
+    names = max((len(name) for name, _, _ in rows), default=0)
+    texts = max((len(text) for _, text, _ in rows if len(text) <= _WIDEST_ALIGNED), default=0)
+    return [f"  {name:{names}}  {text:{texts}}  {origin}" for name, text, origin in rows]

@@ -1,0 +1,79 @@
+import pytest
+
+from grug.config.loading import load
+from grug.fit.estimate import estimate
+from grug.launch.plan import plan
+
+GiB = 2**30
+
+
+@pytest.fixture(scope="module")
+def hero():
+    return plan(load("hero"))
+
+
+@pytest.fixture(scope="module")
+def hero_tpu():
+    return plan(load("hero-tpu"))
+
+
+def test_the_hero_is_535b_parameters_on_704_gpus(hero):
+    assert round(hero.model["parameters"] / 1e9, 1) == 535.3
+    assert hero.resolved.mesh == {"data": 11, "expert": 64}
+    assert len(hero.workers) == 704
+    assert [worker.env["CUDA_VISIBLE_DEVICES"] for worker in hero.workers[-5:]] == ["3", "0", "1", "2", "3"]
+
+
+def test_the_hero_has_its_batch_cadence_and_offload(hero):
+    config = hero.resolved.config
+    assert (config.trainer.data.batch, config.trainer.data.sequence) == (11_264, 4_096)
+    assert vars(config.checkpoint) == {
+        "every_steps": None,
+        "every_time": 3600,
+        "at_end": True,
+        "keep_last": 1,
+        "keep_every_steps": 6000,
+        "staging_per_process": 16 * GiB,
+    }
+    assert config.offload.optimizer and config.offload.master_weights and config.offload.activations
+    assert config.run.gc_every_steps == 100
+
+
+def test_every_worker_of_the_hero_gets_its_environment(hero):
+    variables = {
+        "JAX_ENABLE_PGLE": "false",
+        "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB": "192",
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.75",
+    }
+    flags = {
+        "--xla_gpu_enable_latency_hiding_scheduler=true",
+        "--xla_gpu_memory_limit_slop_factor=85",
+        "--xla_gpu_enable_command_buffer=",
+        "--xla_gpu_nccl_termination_timeout_seconds=600",
+        "--xla_gpu_experimental_parallel_collective_overlap_limit=1",
+    }
+    for worker in hero.workers:
+        assert variables.items() <= worker.env.items()
+        assert flags <= set(worker.env["XLA_FLAGS"].split())
+
+
+def test_the_hero_fits_its_hosts_and_their_pinned_memory(hero):
+    assert hero.host_memory.peak < hero.host_memory.limit == 890 * 10**9
+    assert hero.host_memory.per_process["offloaded_state"] < 192 * 10**9
+
+
+def test_the_tpu_counterpart_trains_the_same_model_with_an_expert_group_in_each_slice(hero, hero_tpu):
+    config = hero_tpu.resolved.config
+    assert (config.trainer, config.checkpoint) == (hero.resolved.config.trainer, hero.resolved.config.checkpoint)
+    assert hero_tpu.resolved.mesh["data"] == config.cluster.slices > 1
+    assert "--xla_tpu_scoped_vmem_limit_kib=50000" in hero_tpu.workers[0].env["LIBTPU_INIT_ARGS"].split()
+
+
+def test_both_plan_without_warnings_and_leave_room(hero, hero_tpu):
+    for planned in (hero, hero_tpu):
+        resolved = planned.resolved
+        assert not resolved.warnings
+        assert planned.host_memory.problem is None
+        needed = sum(item.bytes for item in estimate(resolved.config, resolved.mesh))
+        assert needed < 0.8 * resolved.config.cluster.profile.device_memory
