@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))
-from cases import GRUG, HERE, ON_FOUR_DEVICES, ROOT, call, levanter_python, run_case
+from cases import HERE, ON_FOUR_DEVICES, ROOT, call, levanter_python, run_case
 from chart import chart
-from measure import interleaved
+from measure import GRUG, interleaved
 
 Results = dict[str, list[dict[str, float]]]
 

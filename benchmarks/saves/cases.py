@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from measure import GRUG
+
 from grug.hostmem.allocator import find_jemalloc
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-GRUG = (sys.executable, "-P", "-m", "grug")
 EVERY = 70
 MARIN_MALLOC_CONF = "background_thread:true,dirty_decay_ms:0,muzzy_decay_ms:0,narenas:2"
 ON_FOUR_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
@@ -33,12 +34,9 @@ def levanter_python() -> str:
 
 
 @cache
-def orbax_python() -> Path:
-    uv, folder = ROOT / ".venv/bin/uv", ROOT / ".tools/orbax"
+def orbax_python() -> str:
     pins = [f"{name}=={importlib.metadata.version(name)}" for name in ("orbax-checkpoint", "jax", "jaxlib")]
-    call([uv, "venv", "--allow-existing", "--python", sys.executable, folder])
-    call([uv, "pip", "install", "--compile-bytecode", "--python", folder / "bin/python", *pins])
-    return folder / "bin/python"
+    return call([ROOT / "scripts/install-peer", "orbax", *pins], PYTHON=sys.executable).strip()
 
 
 def run_case(

@@ -1,11 +1,11 @@
 """`{grug.rank}` and its kin, in a command and in `env` values."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from grug.config.nearest import nearest
+from grug.config.tree import as_text
 
 NAMES = (
     *("rank", "world_size", "local_rank", "node_rank"),
@@ -29,7 +29,7 @@ def config_values(config: Mapping[str, Any], prefix: str = "config.") -> dict[st
     """Each `config.KEY` of a plain config: text as it is, and anything else as JSON."""
     known = {}
     for name, value in config.items():
-        known[prefix + name] = value if isinstance(value, str) else json.dumps(value)
+        known[prefix + name] = as_text(value)
         if isinstance(value, dict):
             known |= config_values(value, f"{prefix}{name}.")
     return known

@@ -1,6 +1,7 @@
 """Checked settings with their origins, and how a stronger layer goes over a weaker one."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,3 +37,17 @@ def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Leaf]]:
 
 def values(tree: Any) -> Any:
     return tree.value if isinstance(tree, Leaf) else {name: values(child) for name, child in tree.items()}
+
+
+def flatten(plain: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of a plain config, under its dotted key."""
+    for name, value in plain.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, and any other plain value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

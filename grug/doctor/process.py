@@ -2,19 +2,15 @@
 
 import importlib.util
 import os
-import socket
-import sys
-import threading
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from grug.config.resolved import Resolved
 from grug.errors import ConfigError, LaunchError
-from grug.launch.process_tree import ProcessTree
+from grug.launch.helper import Helper
+from grug.launch.ray_backend.backend import DRIVER_VARIABLES
 from grug.launch.scratch import make_scratch
 from grug.launch.stored import in_directory
-from grug.protocol import Channel
 from grug.rundir.store import open_store
 
 _TIDY_SECONDS = 20
@@ -33,20 +29,8 @@ def examine(resolved: Resolved) -> dict[str, Any]:
             raise LaunchError("cluster.address needs Ray. Install 'ray[default]'.")
     resolved = in_directory(resolved, open_store(str(resolved.config.run.dir)).url)
     scratch = make_scratch()
-    env = {**os.environ, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    ours, theirs = socket.socketpair()
-    with theirs:
-        command = [sys.executable, "-P", "-m", "grug.doctor.examination", str(theirs.fileno())]
-        tree = ProcessTree(command, env, scratch=scratch, pass_fds=[theirs.fileno()])
-    last_lines: deque[str] = deque(maxlen=12)
-
-    def read_output() -> None:
-        with tree.output as stream:
-            last_lines.extend(line.decode(errors="replace").rstrip() for line in stream)
-
-    output = threading.Thread(target=read_output, daemon=True)
-    output.start()
-    channel = Channel(ours)
+    helper = Helper("grug.doctor.examination", os.environ | DRIVER_VARIABLES, scratch)
+    channel = helper.channel
     channel.send({"resolved": resolved.to_json(), "secrets": dict(resolved.secrets), "scratch": str(scratch)})
     with ThreadPoolExecutor(1) as reader:
         answer = reader.submit(next, iter(channel), None)
@@ -57,10 +41,8 @@ def examine(resolved: Resolved) -> dict[str, Any]:
             wait([answer], _TIDY_SECONDS)
             raise
         finally:
-            tree.kill()
-            tree.wait()
+            helper.kill()
     channel.close()
     if report is None:
-        output.join(timeout=2)
-        raise LaunchError("\n  ".join(["the checks ended without an answer. Their last lines:", *last_lines.copy()]))
+        raise LaunchError("\n  ".join(["the checks ended without an answer. Their last lines:", *helper.last_lines()]))
     return report

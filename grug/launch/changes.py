@@ -1,11 +1,11 @@
 """What differs between two resolved configs, in their settings and in their workers' environment."""
 
 import json
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from grug.config.resolved import Resolved
+from grug.config.tree import flatten
 from grug.launch.plan import planned_parts
 
 
@@ -42,18 +42,10 @@ def _everything(resolved: Resolved) -> dict[str, tuple[Any, str]]:
     config["mesh"] = " ".join(f"{axis}={size}" for axis, size in resolved.mesh.items())
     mesh_origins = dict.fromkeys(resolved.origins.get(f"mesh.{axis}", "default") for axis in resolved.mesh)
     origins = {**resolved.origins, "mesh": ", ".join(mesh_origins)}
-    found = {key: (value, origins.get(key, "default")) for key, value in _flatten(config)}
+    found = {key: (value, origins.get(key, "default")) for key, value in flatten(config)}
     for name, parts in sorted(planned_parts(resolved).items()):
         found |= {f"env.{name} {part.key}".rstrip(): (part.value, part.origin) for part in parts}
     return found
-
-
-def _flatten(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in data.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
 
 
 def _side(value: Any, origin: str | None) -> str:

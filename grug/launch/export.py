@@ -3,21 +3,17 @@
 That process may be slow, stuck or dead without any effect on the run.
 """
 
-import contextlib
 import importlib.util
 import os
 import queue
-import socket
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from grug.config.resolved import Resolved
 from grug.errors import ConfigError
-from grug.launch.process_tree import ProcessTree
+from grug.launch.helper import Helper
 from grug.launch.scratch import make_scratch
-from grug.protocol import Channel
 
 _MOST_UNSENT = 100_000
 _LAST_FLUSH_SECONDS = 60
@@ -35,7 +31,7 @@ def require_packages(resolved: Resolved) -> None:
 class Export:
     def __init__(self, resolved: Resolved, run_id: str, warn: Callable[[str], None]) -> None:
         config = resolved.config
-        self._tree: ProcessTree | None = None
+        self._helper: Helper | None = None
         self._warn = warn
         self._events: queue.Queue[dict[str, Any] | None] = queue.Queue()
         if not (config.export.tensorboard or config.export.wandb_project):
@@ -43,23 +39,19 @@ class Export:
         # The rest of the workers' environment, such as a preload, is not meant for this node.
         given = {**config.env, **resolved.secrets}
         env = {name: text for name, text in given.items() if text and name.startswith(("WANDB_", "AWS_"))}
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", "grug.report.export", str(theirs.fileno())]
-            self._tree = ProcessTree(command, {**os.environ, **env}, scratch=make_scratch(), pass_fds=[theirs.fileno()])
-        self._channel = Channel(ours)
+        self._helper = Helper("grug.report.export", os.environ | env, make_scratch())
+        self._channel = self._helper.channel
         self._events.put({"config": resolved.plain_config(), "run_id": run_id})
         self._listener = threading.Thread(target=self._listen, name="grug-export", daemon=True)
         self._listener.start()
-        for work in (self._keep_sending, self._discard_output):
-            threading.Thread(target=work, name="grug-export", daemon=True).start()
+        threading.Thread(target=self._keep_sending, name="grug-export", daemon=True).start()
 
     def record(self, kind: str, fields: dict[str, Any]) -> None:
-        if self._tree is not None and self._events.qsize() < _MOST_UNSENT:
+        if self._helper is not None and self._events.qsize() < _MOST_UNSENT:
             self._events.put({"event": kind, **fields})
 
     def close(self) -> None:
-        if self._tree is None:
+        if self._helper is None:
             return
         self._events.put(None)
         try:
@@ -67,8 +59,7 @@ class Export:
             if self._listener.is_alive():
                 self._warn(f"the export of metrics did not end in {_LAST_FLUSH_SECONDS} s. `grug report` has them all.")
         finally:
-            self._tree.kill()
-            self._tree.wait()
+            self._helper.kill()
             self._listener.join()
             self._channel.close()
 
@@ -83,9 +74,3 @@ class Export:
                 return
             self._warn(warning)
         self._warn("the process that exports metrics has ended. The run goes on, and `grug report` has them all.")
-
-    def _discard_output(self) -> None:
-        assert self._tree is not None
-        with self._tree.output as stream, contextlib.suppress(OSError):
-            while stream.read(1 << 16):
-                pass

@@ -1,12 +1,11 @@
 """A launch's config, as `grug set` changes it."""
 
-import json
 import time
 from typing import Any
 
 from grug.config.live import GRUG_SET, with_live
 from grug.config.resolved import Resolved
-from grug.config.tree import COMMAND_LINE, SHELL
+from grug.config.tree import COMMAND_LINE, SHELL, as_text
 from grug.launch.stored import stored_config
 from grug.rundir.directory import RunDirectory
 from grug.rundir.ownership import Ownership
@@ -46,7 +45,7 @@ def still_set(directory: RunDirectory, resolved: Resolved) -> dict[str, str]:
         c["key"]: c["before"] for record in records for c in record["changes"] if c["before_origin"] != GRUG_SET
     }
     return {
-        key: value if isinstance(value := _value(last, key), str) else json.dumps(value)
+        key: as_text(_value(last, key))
         for key, before in replaced.items()
         if last.origins.get(key) == GRUG_SET
         and resolved.origins.get(key) not in (SHELL, COMMAND_LINE, GRUG_SET)

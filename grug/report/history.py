@@ -50,6 +50,10 @@ def felt_seconds(step: Row) -> float:
     return float(step["seconds"] + step.get("gap_seconds", 0))
 
 
+def first_step(began: Row) -> int:
+    return int(began.get("first_step", (began["resumed_from"] or 0) + 1))
+
+
 def read_history(directory: RunDirectory) -> History:
     history = History()
     for number in directory.attempts():
@@ -62,8 +66,7 @@ def read_history(directory: RunDirectory) -> History:
             match event["event"]:
                 case "began":
                     # What an earlier attempt did after this checkpoint is lost, and is about to be done again.
-                    first = event.get("first_step", (event["resumed_from"] or 0) + 1)
-                    while history.steps and history.steps[-1]["step"] >= first:
+                    while history.steps and history.steps[-1]["step"] >= first_step(event):
                         history.steps.pop()
                 case "step":
                     metrics = fields.pop("metrics")

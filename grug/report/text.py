@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from grug.config.tree import as_text
+
 
 def clock(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
@@ -36,10 +38,7 @@ def allocator_text(settings: Mapping[str, Any] | None) -> str:
 
 
 def change_text(change: Mapping[str, Any]) -> str:
-    before, after = (
-        value if isinstance(value := change[side], str) else json.dumps(value) for side in ("before", "after")
-    )
-    return f"{change['key']}: {before} -> {after}"
+    return f"{change['key']}: {as_text(change['before'])} -> {as_text(change['after'])}"
 
 
 def duration(seconds: float) -> str:

@@ -23,7 +23,7 @@ _BUILT_IN = {
     "default": _DEFAULT,
     "purge-off": replace(_DEFAULT, dirty_decay_ms=-1),
 }
-_WITHOUT_SAVES = {"every_steps": "null", "every_time": "null", "keep_every_steps": "null"}
+_WITHOUT_SAVES = ("checkpoint.every_steps=null", "checkpoint.every_time=null", "checkpoint.keep_every_steps=null")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def choose_policies(resolved: Resolved, own: Sequence[str], only: str | None) ->
     policies = [Policy(name, _overrides(configured, wanted)) for name, wanted in _BUILT_IN.items()]
     if all(policy.overrides for policy in policies):
         policies.append(Policy(AS_CONFIGURED, ()))
-    policies.insert(0, Policy(NO_SAVES, tuple(f"checkpoint.{key}={text}" for key, text in _WITHOUT_SAVES.items())))
+    policies.insert(0, Policy(NO_SAVES, _WITHOUT_SAVES))
     added = [_parse(text, resolved) for text in own]
     names = [policy.name for policy in (*policies, *added)]
     if repeated := [name for name in names if names.count(name) > 1]:

@@ -8,19 +8,17 @@ import importlib.util
 import os
 import secrets
 import site
-import socket
-import sys
 import threading
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
 from grug.config.resolved import Resolved
 from grug.errors import LaunchError
-from grug.launch.process_tree import ProcessTree
+from grug.launch.helper import Helper
 from grug.launch.scratch import make_scratch
-from grug.protocol import EVERY_ATTEMPT, EVERY_RANK, Channel, Envelope, Lost
+from grug.protocol import EVERY_ATTEMPT, EVERY_RANK, Envelope, Lost
 
+DRIVER_VARIABLES = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 _RELEASE_SECONDS = 20
 
 
@@ -35,20 +33,14 @@ class RayBackend:
 
     def _open(self) -> None:
         self._closing = False
-        self._last_lines: deque[str] = deque(maxlen=12)
         scratch = make_scratch()
-        env = {**os.environ, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        env = os.environ | DRIVER_VARIABLES
         if self._private:
             env = _private_environment(env, scratch)
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", "grug.launch.ray_backend.driver", str(theirs.fileno())]
-            self._driver = ProcessTree(command, env, scratch=scratch, pass_fds=[theirs.fileno()])
-        self._channel = Channel(self._socket)
+        self._driver = Helper("grug.launch.ray_backend.driver", env, scratch)
+        self._channel = self._driver.channel
         self._channel.send({"resolved": self._resolved.to_json(), "scratch": str(scratch)})
-        self._output = threading.Thread(target=self._read_output, name="grug-ray-output", daemon=True)
         self._relay = threading.Thread(target=self._read_batches, name="grug-ray", daemon=True)
-        self._output.start()
         self._relay.start()
 
     def send(self, envelope: Envelope) -> None:
@@ -65,13 +57,8 @@ class RayBackend:
             self._channel.send(None)
             self._relay.join(_RELEASE_SECONDS)
         self._driver.kill()
-        self._driver.wait()
         self._relay.join()
         self._channel.close()
-
-    def _read_output(self) -> None:
-        with self._driver.output as stream:
-            self._last_lines.extend(line.decode(errors="replace").rstrip() for line in stream)
 
     def _read_batches(self) -> None:
         for batch in self._channel:
@@ -79,8 +66,7 @@ class RayBackend:
                 self._receive(Envelope.from_json(data))
         if self._closing:
             return
-        self._output.join(timeout=2)
-        reason = "\n  ".join(["the connection to Ray ended. Its driver's last lines:", *self._last_lines.copy()])
+        reason = "\n  ".join(["the connection to Ray ended. Its driver's last lines:", *self._driver.last_lines()])
         self._receive(Envelope(EVERY_ATTEMPT, EVERY_RANK, Lost(reason)))
 
 

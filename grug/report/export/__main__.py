@@ -8,6 +8,7 @@ from typing import Any
 
 from grug.protocol import Channel
 from grug.report.export.scalars import scalars
+from grug.report.history import first_step
 
 
 def main() -> None:
@@ -45,7 +46,7 @@ def main() -> None:
         failed = event["state"] == "failed" if event["event"] == "ended" else failed
         for name, sink in list(sinks.items()):
             if event["event"] == "began":
-                attempt(name, partial(sink.begin, event.get("first_step", (event["resumed_from"] or 0) + 1)))
+                attempt(name, partial(sink.begin, first_step(event)))
             elif values := scalars(event):
                 attempt(name, partial(sink.log, event.get("step", step), values))
     for name, sink in list(sinks.items()):

@@ -1,10 +1,10 @@
 """One run's part of a page."""
 
-import json
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from grug.config.tree import as_text, flatten
 from grug.config.units import size
 from grug.report.cadence import cadence_text
 from grug.report.comparison import comparison_rows
@@ -101,7 +101,9 @@ def _change(change: Row) -> Markup:
 def settings_section(resolved: Mapping[str, Any] | None) -> Markup:
     if resolved is None:
         return Markup()
-    rows = [[key, value, resolved["origins"].get(key, "default")] for key, value in _flat(resolved["config"])]
+    rows = [
+        [key, as_text(value), resolved["origins"].get(key, "default")] for key, value in flatten(resolved["config"])
+    ]
     head = ["Setting", "Value", "Origin"]
     defaults = [row for row in rows if row[2] == "default"]
     return section(
@@ -123,11 +125,3 @@ def _environment(workers: list[Row]) -> Markup:
         parts = origins if isinstance(origins, str) else "\n".join(f"{key}: {each}" for key, each in origins.items())
         rows.append([name, join([value, others]), parts])
     return section("Environment", table(["Variable", "Value", "Origin"], rows))
-
-
-def _flat(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in data.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
