@@ -57,10 +57,11 @@ def first_step(began: Row) -> int:
 def read_history(directory: RunDirectory) -> History:
     history = History()
     for number in directory.attempts():
-        if (started := directory.attempt(number).get("started")) is None:
+        events = list(directory.events(number))
+        if (started := directory.attempt(number).get("started", events[0]["time"] if events else None)) is None:
             continue
         history.spans.append(span := Span(number, started, started))
-        for event in directory.events(number):
+        for event in events:
             fields = {key: value for key, value in event.items() if key != "event"}
             span.ended = max(span.ended, event["time"])
             match event["event"]:

@@ -7,6 +7,8 @@ from grug.cli.main import main
 from grug.report.cadence import suggest_cadence
 from grug.report.history import History, Span
 from grug.report.summary import read_report
+from grug.rundir.directory import RunDirectory
+from grug.rundir.store import open_store
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +23,14 @@ def test_the_wall_time_is_shared_out_whole(large):
     assert spent["redone"] == pytest.approx(100 * 17.1, rel=0.01)
     assert spent["saving"] == 15 * BLOCKED_SECONDS
     assert spent["starting"] == pytest.approx(2 * 417, abs=1)
+
+
+def test_an_attempt_whose_record_is_unreadable_keeps_its_steps(tmp_path):
+    directory = RunDirectory(open_store(str(tmp_path)))
+    attempt = directory.begin_attempt(directory.establish("run"), 1)
+    directory.write_events(attempt, 1, [{"event": "step", "time": 5.0, "step": 1, "seconds": 1.0, "metrics": {}}])
+    (tmp_path / "attempts/0001/attempt.json").write_text('{"run": ')
+    assert [step["step"] for step in read_report(directory)["steps"]] == [1]
 
 
 def test_the_suggested_cadence_follows_the_stated_failure_rate(large, capsys):
