@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import tempfile
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 # Raise this whenever the same files and tokenizer would give different tokens.
 CACHE_FORMAT = 1
+# Checkpoints hold a fingerprint, so other values would make every corpus seem changed.
+_SAMPLES, _SAMPLE_BYTES = 128, 1 << 16
 
 
 class Corpus:
@@ -31,6 +34,13 @@ class Corpus:
     def __init__(self, file: IO[bytes], typecode: str) -> None:
         self._file, self._typecode, self._width = file, typecode, array(typecode).itemsize
         self.tokens = os.fstat(file.fileno()).st_size // self._width
+
+    def fingerprint(self) -> str:
+        """Its size, and a checksum of stretches spread over it: reading it all could take hours."""
+        size, crc = self.tokens * self._width, 0
+        for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+            crc = zlib.crc32(os.pread(self._file.fileno(), _SAMPLE_BYTES, start), crc)
+        return f"{self.tokens:,} tokens with the checksum {crc:08x}"
 
     def read(self, start: int, count: int) -> "np.ndarray":
         # The launcher imports this module for `check`, and starts faster without numpy.

@@ -1,6 +1,7 @@
 """The built-in trainer. It uses only the interface that `grug.Worker` gives to any trainer."""
 
 import math
+import sys
 from typing import TYPE_CHECKING
 
 from grug.errors import RunFailed
@@ -20,6 +21,7 @@ def train(worker: "Worker") -> None:
         open_corpus(data, config.trainer.model.vocab) as corpus,
         Batches(corpus, data, config.run.seed, training.batch_sharding) as batches,
     ):
+        _notice_changes(worker, corpus.fingerprint())
         state = worker.restore_or_init(training.init_state)
         for step in worker.steps():
             state, metrics = training.step(state, batches.take(step))
@@ -29,3 +31,15 @@ def train(worker: "Worker") -> None:
                     f"Training diverged at step {step}: the gradient's norm is {norm}. "
                     "Lower trainer.optimizer.learning_rate, or raise trainer.optimizer.warmup_steps."
                 )
+
+
+def _notice_changes(worker: "Worker", fingerprint: str) -> None:
+    def compare(saved: str) -> None:
+        if saved != fingerprint:
+            print(
+                f"warning: the corpus has changed since the checkpoint, from {saved} to {fingerprint}. "
+                "The batches differ from an unbroken run's, and may repeat text.",
+                file=sys.stderr,
+            )
+
+    worker.track("corpus", lambda: fingerprint, compare, skip=lambda: None)

@@ -2,6 +2,7 @@
 
 import queue
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,11 @@ from grug.checkpoint import reader, tracked
 from grug.checkpoint.manifest import Damaged, read_manifest
 from grug.config.schema import LaunchConfig
 from grug.protocol import Notice, Offer, WantCheckpoint
-from grug.rundir.store import open_store
+from grug.rundir.store import Store, open_store
 from grug.worker.link import Link
 from grug.worker.tracing import describe
+
+_READS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -39,17 +42,24 @@ def restore(link: Link, init_state: Callable[[], Any], mesh: Mesh, config: Launc
             )
             ranks_then = read_manifest(store, offer.key).world_size
             extra = reader.read_extra(store, offer.key, rank % ranks_then) if offer.step else None
+            regrouped = extra and rank == 0 and ranks_then != config.cluster.world_size
+            unlike = regrouped and not _tracked_alike(store, offer.key, ranks_then)
         except Damaged as damage:
             link.send(WantCheckpoint(damage=str(damage)))
             continue
-        if extra and rank == 0 and ranks_then != config.cluster.world_size:
+        if unlike:
             link.send(
                 Notice(
-                    f"worker.track saved the state of {ranks_then} ranks, not {config.cluster.world_size}. "
-                    f"Rank r gets that of rank r % {ranks_then}, which is right only if ranks' states are alike."
+                    f"worker.track saved differing states of {ranks_then} ranks, and this run has "
+                    f"{config.cluster.world_size}. Rank r gets that of rank r % {ranks_then}."
                 )
             )
         link.send(WantCheckpoint())
     # The allocator would keep the read buffers' pages just while compiling needs its own.
     link.release_freed_memory()
     return Restored(offer.step, state if tried else init_state(), tracked.decode(extra))
+
+
+def _tracked_alike(store: Store, key: str, ranks: int) -> bool:
+    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+        return len(set(pool.map(lambda rank: hash(reader.read_extra(store, key, rank)), range(ranks)))) == 1

@@ -31,6 +31,9 @@ class RecordingWorker:
         self.config, self.mesh, self._steps, self._restored = CONFIG, mesh, steps, restored
         self.metrics, self.saved, self.states = [], [], []
 
+    def track(self, *_, **__):
+        pass
+
     def restore_or_init(self, init_state):
         if self._restored is None:
             return init_state()

@@ -19,11 +19,27 @@ def test_the_same_command_resumes_with_the_losses_of_an_unbroken_run(cli):
 
     output = cli("resume", cli.run_dir, "run.steps=10", "mesh.expert=2", "cluster.processes_per_node=1")
     assert "mesh: data=1 expert=4" in output and "resumed from step 8" in output
+    assert "warning" not in output
     assert cli.losses()[-1][1] < unbroken[0][1] - 0.3
 
     refusal = cli("resume", cli.run_dir, "run.steps=12", "trainer.model.rope_theta=5e5", code=2)
     assert "would mean something else" in refusal and "trainer.model.rope_theta: 10000.0" in refusal
     assert (cli.status()["state"], cli.saved_steps()) == ("finished", [9, 10])
+
+
+def test_a_resume_on_other_text_of_the_same_size_says_so(cli):
+    settings = [*ALONE, *SMALL_MODEL, "trainer.data.paths=text.txt"]
+    (cli.folder / "text.txt").write_text("one fish, two fish. " * 99)
+    cli.run(*settings, "run.steps=1")
+    (cli.folder / "text.txt").write_text("red fish, old fish. " * 99)
+    assert "warning: the corpus has changed since the checkpoint" in cli.run(*settings, "run.steps=2")
+
+
+def test_tracked_states_that_differ_are_warned_of_on_another_process_count(cli):
+    hook = loop("start:worker.track('shard', lambda: rank, lambda was: print('has the shard of', was))")
+    cli.run(LOCAL, "run.steps=1", *hook)
+    output = cli.run(*ALONE, "run.steps=2", *hook)
+    assert "has the shard of 0" in output and "warning: worker.track saved differing states of 2 ranks" in output
 
 
 def test_resume_from_another_shell_keeps_state_loader_and_environment(cli):
