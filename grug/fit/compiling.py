@@ -5,6 +5,7 @@ Its arguments name the file that holds a resolved config, and the file for its a
 
 import json
 import os
+import shutil
 import sys
 import threading
 from collections.abc import Mapping, Sequence
@@ -46,14 +47,15 @@ def measure(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, Any]:
     return {"limit": limit, "bytes": held + sizes.temp_size_in_bytes}
 
 
-def _end_with_parent() -> None:
+def _end_with_parent(scratch: Path) -> None:
     """A compile takes every core for minutes, and signals do not interrupt it. Only the parent holds stdin open."""
     os.read(0, 1)
+    shutil.rmtree(scratch, ignore_errors=True)
     os._exit(1)
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     request, reply = map(Path, sys.argv[1:])
+    threading.Thread(target=_end_with_parent, args=(request.parent,), daemon=True).start()
     resolved = Resolved.from_json(json.loads(request.read_text()))
     reply.write_text(json.dumps(measure(resolved.config, resolved.mesh)))

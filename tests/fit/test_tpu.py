@@ -108,7 +108,7 @@ def test_the_compiler_does_not_outlive_a_killed_plan(cli, tmp_path):
     eventually(lambda: len(cli.survivors()) == 2, "the compiler to start")
     command.process.kill()
     eventually(lambda: not cli.survivors(), "the compiler to end")
-    assert not list(tmp_path.glob("grug-fit-*/reply.json"))
+    assert not list(tmp_path.glob("grug-fit-*"))
 
 
 def test_a_missing_libtpu_names_the_extra(monkeypatch, capsys):

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import NamedSharding, PartitionSpec
-from support.meshes import mesh_of
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import grug
 from grug.errors import GrugError
@@ -25,9 +24,10 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 32)
 
 
-@pytest.fixture
-def shardings():
-    return each(lambda spec: NamedSharding(mesh_of(data=2), PartitionSpec(*spec)), SPECS)
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=str)
+def shardings(request):
+    mesh = jax.make_mesh((2,), ("data",), (request.param,))
+    return each(lambda spec: NamedSharding(mesh, PartitionSpec(*spec)), SPECS)
 
 
 def drawn(seed, shardings):
