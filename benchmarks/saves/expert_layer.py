@@ -16,7 +16,6 @@ import numpy as np
 from jax import P
 from levanter.grug.grug_moe import moe_mlp
 
-from grug.model.blocks import swiglu
 from grug.model.dispatch import capacity
 from grug.model.routing import Routes
 
@@ -29,7 +28,7 @@ def grug_layer(mesh: Any, chosen: jax.Array, x: jax.Array, weights: jax.Array, *
     def layer(chosen: jax.Array, x: jax.Array, weights: jax.Array, *experts: jax.Array) -> Any:
         counts = jnp.sum(chosen[:, :, None] == jnp.arange(EXPERTS), axis=(0, 1))
         routes = Routes(chosen, weights, counts, jnp.zeros(EXPERTS))
-        y, dropped = capacity.dispatch(x, routes, lambda rows: swiglu(rows, *experts), FACTOR)
+        y, dropped = capacity.dispatch(x, routes, experts, FACTOR)
         return y, jax.lax.psum(dropped, "expert")
 
     return layer(chosen, x, weights, *experts)

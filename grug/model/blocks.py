@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+Weights = tuple[Array, Array, Array]
+"""The gate, up and down matrices of a device's own experts, each with a leading experts axis."""
+
 # 1 GiB of float32.
 MAX_SCRATCH_ELEMENTS = 2**28
 

@@ -23,18 +23,14 @@ def mixture(model: ModelConfig, layer: Params, bias: Array, x: Array, mask: Arra
     """[tokens, hidden] to the same. Where `mask` is false, a token visits no routed expert and takes no capacity."""
 
     weights = layer["expert_gate"], layer["expert_up"], layer["expert_down"]
-
-    def own_experts(rows: Array) -> Array:
-        return swiglu(rows, *weights)
-
     routes = route(model, x, layer["router"], bias, mask)
     sent = x if model.expert_latent is None else x @ layer["latent_in"]
     if model.capacity_factor is not None:
-        y, dropped = capacity.dispatch(sent, routes, own_experts, model.capacity_factor)
+        y, dropped = capacity.dispatch(sent, routes, weights, model.capacity_factor)
     elif model.dropless_dispatch == "ragged":
         y, dropped = ragged.dispatch(sent, routes, weights)
     else:
-        y, dropped = rounds.dispatch(sent, routes, own_experts)
+        y, dropped = rounds.dispatch(sent, routes, weights)
     y = y.astype(x.dtype)
     if model.expert_latent is not None:
         y = y @ layer["latent_out"]

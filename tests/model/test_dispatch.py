@@ -19,7 +19,9 @@ def visit(dispatch, wanted, mask=None, **options):
 
     def on_device(x, mask, factors):
         routes = route(MODEL, x, 10 * jnp.eye(4), jnp.zeros(4), mask)
-        y, dropped = dispatch(x, routes, lambda rows: rows * factors[:, None, None], **options)
+        # In float32 the gate's silu(32) is 32.
+        eye = jnp.eye(4) * jnp.ones_like(factors)[:, None, None]
+        y, dropped = dispatch(x, routes, (32 * eye, eye / 32, eye * factors[:, None, None]), **options)
         return y.sum(-1)[None], dropped[None]
 
     split = PartitionSpec("expert")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache, partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from support.meshes import mesh_of, run_once
 from grug import shapes
 from grug.config.trainer import ModelConfig
 from grug.model import blocks
+from grug.model.dispatch import capacity, packing
 from grug.model.transformer import Batch, Transformer
 
 PLAIN = ModelConfig(
@@ -121,6 +123,20 @@ def test_loss_and_gradients_equal_the_dense_model_at_every_ep_size(groups):
 
 def test_ample_capacity_equals_the_dense_model_with_the_mesh_axes_swapped():
     assert_matches_dense(UNNORMALIZED, mesh_of(expert=2, data=2))
+
+
+def test_skipping_empty_slots_changes_no_loss_gradient_or_drop(monkeypatch):
+    # The skewed router leaves some experts under an even share, and fills every tile of another.
+    model, packed = replace(PLAIN, capacity_factor=2.0), mock.Mock(wraps=packing.packed_swiglu)
+    monkeypatch.setattr(capacity, "packed_swiglu", packed)
+    results = []
+    for smallest in (packing.SMALLEST_TILE, 1):
+        assert not packed.called
+        monkeypatch.setattr(packing, "SMALLEST_TILE", smallest)
+        loss = Transformer(model, mesh_of(data=2, expert=2), jnp.float32).loss
+        results.append(run_once(jax.value_and_grad(loss, has_aux=True), *inputs(model)))
+    assert packed.called and results[0][0][1].dropped > 0
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6), *results)
 
 
 def test_attention_and_logits_in_pieces_equal_the_dense_model(monkeypatch):

@@ -53,12 +53,12 @@ def exchange(x: Array, routes: Routes, queues: Queues, experts: Experts, first: 
     slot_of_choice = jnp.where(served, routes.experts * slots + offsets, count * slots)
 
     rows = take(x, choice_in_slot // top_k, slot_of_choice).reshape(count, slots, -1)
-    rows = _all_to_all(experts(_all_to_all(rows, split=0, join=1)), split=1, join=0)
+    rows = all_to_all(experts(all_to_all(rows, split=0, join=1)), split=1, join=0)
     rows = take(rows.reshape(count * slots, -1), slot_of_choice.ravel(), choice_in_slot[:, None])
     return jnp.sum(rows.reshape(tokens, top_k, -1) * routes.weights[:, :, None], axis=1)
 
 
-def _all_to_all(rows: Array, split: int, join: int) -> Array:
+def all_to_all(rows: Array, split: int, join: int) -> Array:
     if jax.sharding.get_abstract_mesh().shape.get(EXPERT_AXIS, 1) == 1:
         return rows
     return jax.lax.all_to_all(rows, EXPERT_AXIS, split, join, tiled=True)

@@ -14,13 +14,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from grug.config.trainer import EXPERT_AXIS
-from grug.model.blocks import gated
+from grug.model.blocks import Weights, gated
 from grug.model.dispatch.exchange import largest_anywhere, take
 from grug.model.dispatch.rounds import ROUND_FACTOR
 from grug.model.routing import Routes
-
-Weights = tuple[Array, Array, Array]
-"""The gate, up and down matrices of a device's own experts, each with a leading experts axis."""
 
 
 class Transfer(NamedTuple):

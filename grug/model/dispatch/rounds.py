@@ -10,24 +10,30 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from grug.model.dispatch.exchange import Experts, exchange, largest_anywhere, line_up, slots_per_expert
+from grug.model.blocks import Weights, swiglu
+from grug.model.dispatch.exchange import exchange, largest_anywhere, line_up, slots_per_expert
 from grug.model.routing import Routes
 
 # Enough headroom for a balanced router to finish in one round.
 ROUND_FACTOR = 1.25
 
 
-def dispatch(x: Array, routes: Routes, experts: Experts) -> tuple[Array, Array]:
+def dispatch(x: Array, routes: Routes, weights: Weights) -> tuple[Array, Array]:
     slots = slots_per_expert(routes, ROUND_FACTOR)
     queues = line_up(routes)
     # A round holds collectives, so all devices must agree on whether it runs.
     longest = largest_anywhere(routes.counts)
     nothing = jnp.zeros_like(x, jnp.float32)
 
+    def experts(rows: Array) -> Array:
+        return swiglu(rows, *weights)
+
     @jax.checkpoint
     def serve(first: Array) -> Array:
         return jax.lax.cond(
-            first < longest, lambda: exchange(x, routes, queues, experts, first, slots), lambda: nothing
+            first < longest,
+            lambda: exchange(x, routes, queues, experts, first, slots),
+            lambda: nothing,
         )
 
     firsts = slots * jnp.arange(math.ceil(len(x) / slots))
