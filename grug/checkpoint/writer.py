@@ -34,15 +34,12 @@ class Writer:
         self._finisher: threading.Thread | None = None
         self._spares: Spares | None = None
         self._sizes: list[int] = []
-
-    @property
-    def staged_bytes(self) -> int:
+        self.staged_bytes = 0
         """What the first copies of a save take, going by the last tree seen."""
-        return sum(self._sizes)
 
     def check(self, tree: Any) -> None:
         """Raise a ConfigError for any leaf that a save would refuse."""
-        self._sizes = _first_sizes(plan_share(tree, self._rank, self._world_size).chunks, self._staging_bytes)
+        self._note_sizes(plan_share(tree, self._rank, self._world_size).chunks)
 
     def prepare(self) -> None:
         """Begin to make the next save's buffers. No save may be in flight."""
@@ -64,7 +61,7 @@ class Writer:
         share = plan_share(tree, self._rank, self._world_size)
         jax.block_until_ready([chunk.source for chunk in share.chunks])
         del tree
-        self._sizes = _first_sizes(share.chunks, self._staging_bytes)
+        self._note_sizes(share.chunks)
         spares, self._spares = self._spares or Spares(), None
         spares.stop(self._sizes)
         save = _Save(self._store, key, self._staging_bytes, spares)
@@ -85,6 +82,10 @@ class Writer:
         """Return when the save in flight, if any, has ended and its `on_done` has returned."""
         if self._finisher is not None:
             self._finisher.join()
+
+    def _note_sizes(self, chunks: list[Chunk]) -> None:
+        self._sizes = _first_sizes(chunks, self._staging_bytes)
+        self.staged_bytes = sum(self._sizes)
 
 
 class _Budget:
@@ -215,9 +216,10 @@ class _Save:
             crc = 0
             for part in parts():
                 for block in transfer.blocks(part):
+                    # The checksum goes first, since it is the quicker of the two at bringing a block into the cache.
+                    crc = checksum(transfer.as_bytes(block), crc)
                     if leaf.kind != "python" and not transfer.is_finite(block):
                         self._non_finite.add(leaf.path)
-                    crc = checksum(transfer.as_bytes(block), crc)
                 yield transfer.as_bytes(part)
             self._checksums[name] = crc
             yield memoryview(crc.to_bytes(CHECKSUM_BYTES, "little"))
