@@ -14,6 +14,10 @@ import numpy as np
 
 import grug
 
+# Compiling would otherwise be a third of each launch.
+QUICKLY = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = f"{QUICKLY} {os.environ.get('XLA_FLAGS', '')}"
+
 
 def at(point):
     for argument in sys.argv[1:]:
