@@ -16,7 +16,7 @@ from grug.hostmem.allocator import find_jemalloc
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-EVERY = 70
+EVERY = 100
 MARIN_MALLOC_CONF = "background_thread:true,dirty_decay_ms:0,muzzy_decay_ms:0,narenas:2"
 ON_FOUR_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 

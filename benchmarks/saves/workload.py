@@ -43,39 +43,30 @@ def train_step(state: dict[str, jax.Array]) -> tuple[dict[str, jax.Array], jax.A
 
 
 def train(writer: Any, init_state: Any, saves: int, every: int, linger: float) -> dict[str, float]:
-    state, steps = writer.start(init_state), (saves + 1) * every - 1
-
-    def quiet_step_seconds() -> float:
-        nonlocal state
-        began = time.perf_counter()
-        for _ in range(QUIET_STEPS):
-            state, _ = jax.block_until_ready(train_step(state))
-        return (time.perf_counter() - began) / QUIET_STEPS
-
-    quiet_step_seconds()
-    quiet = [quiet_step_seconds()]
+    """A shared machine's speed drifts by more than saves cost, so the baseline is the last steps before each save."""
+    state = writer.start(init_state)
+    for _ in range(QUIET_STEPS):
+        state, _ = jax.block_until_ready(train_step(state))
     forget_freed_memory()
     base, faults = memory_mib("VmRSS"), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    seconds, resident, began = [], [], time.perf_counter()
-    for step in writer.steps(steps):
-        if step % every == 0:
-            # A shared machine's speed drifts by more than saves cost, so each stretch has a baseline on either side.
-            # This step would wait for the save before in any case.
-            writer.wait()
-            paused = time.perf_counter()
-            resident.append(memory_mib("VmRSS") - base)
-            quiet.append(quiet_step_seconds())
-            began += time.perf_counter() - paused
+    # Each stretch is a save, the steps beside it, and then the quiet steps. The first has only the getting ready.
+    stretches: list[list[float]] = [[] for _ in range(saves + 1)]
+    resident, began = [], time.perf_counter()
+    for step in writer.steps((saves + 1) * every - 1):
         state, loss = jax.block_until_ready(train_step(state))
         writer.finish_step(step, state, loss)
-        if step == steps:
+        if step % every == every - QUIET_STEPS - 1:
             writer.wait()
+            resident.append(memory_mib("VmRSS") - base)
         ended = time.perf_counter()
-        seconds.append(ended - began)
+        stretches[step // every].append(ended - began)
         began = ended
     peak, faults = memory_mib("VmHWM") - base, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
-    quiet.append(quiet_step_seconds())
-    without_saves = steps * statistics.fmean(map(statistics.fmean, pairwise(quiet)))
+    quiet = [statistics.fmean(stretch[-QUIET_STEPS:]) for stretch in stretches]
+    busy = [stretch[:-QUIET_STEPS] for stretch in stretches]
+    baselines = map(statistics.fmean, pairwise([quiet[0], *quiet]))
+    without_saves = sum(len(stretch) * baseline for stretch, baseline in zip(busy, baselines, strict=True))
+    seconds = [each for stretch in busy for each in stretch]
     time.sleep(linger)
     kept = memory_mib("VmRSS") - base
     fifth = max(len(resident) // 5, 1)
@@ -85,7 +76,7 @@ def train(writer: Any, init_state: Any, saves: int, every: int, linger: float) -
         "worst_step_seconds": max(seconds),
         "peak_mib": peak,
         "kept_mib": kept,
-        "growth_mib": statistics.median(resident[-fifth:]) - statistics.median(resident[1 : fifth + 1]),
+        "growth_mib": statistics.median(resident[-fifth - 1 : -1]) - statistics.median(resident[1 : fifth + 1]),
         "page_faults": faults,
     }
 

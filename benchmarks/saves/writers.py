@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -32,7 +33,7 @@ class Grug(Writer):
         import grug
 
         self.context = self.worker = grug.Worker.start()
-        self.mesh = self.worker.mesh
+        self.mesh, self.every = self.worker.mesh, every
 
     def start(self, init_state: Any) -> Any:
         return self.worker.restore_or_init(init_state)
@@ -44,8 +45,15 @@ class Grug(Writer):
         self.worker.finish_step(state, loss=loss)
 
     def wait(self) -> None:
-        # wait_for_save() would also drop the buffers that are ready for the next save.
-        self.worker._saver.wait_quietly()
+        # Touching the next save's buffers is a cost of saving, so it must not run on into the quiet steps.
+        # wait_for_save() would drop those buffers.
+        saver = self.worker._saver
+        saver.wait_quietly()
+        if saver.last_step + self.every <= self.worker.config.run.steps:
+            saver.expect(0, 0)
+        for thread in threading.enumerate():
+            if thread.name == "grug-spares":
+                thread.join()
 
     def restore(self, like: Any, step: int) -> Any:
         shardings = jax.tree.map(lambda leaf: leaf.sharding, like)
