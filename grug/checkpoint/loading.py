@@ -32,8 +32,8 @@ class Loader:
         if checksum(manifest.read_required(self._store, self._key, name)) != expected:
             raise damaged(self._store, self._key, name, "fails its checksum")
 
-    def read_chunk(self, leaf: Leaf, chunk: Box, buffers: Mapping[Box, np.ndarray]) -> None:
-        """Fill the part of each buffer that the chunk covers."""
+    def read_chunk(self, leaf: Leaf, chunk: Box, buffers: Mapping[Box, np.ndarray], shared: bool) -> None:
+        """Fill the part of each buffer that the chunk covers. Other processes read a `shared` chunk too."""
         name, dtype = leaf.chunk_file(chunk), jnp.dtype(leaf.dtype)
         expected_size = chunk.size * dtype.itemsize + CHECKSUM_BYTES
         touched = {box: buffer for box, buffer in buffers.items() if box.overlap(chunk)}
@@ -65,6 +65,8 @@ class Loader:
         crc = self._store.download(f"{self._key}/{name}", consume)
         if crc is None:
             raise damaged(self._store, self._key, name, "is missing")
+        if not shared and sum(part.size for box in touched if (part := box.overlap(chunk))) == chunk.size:
+            self._store.uncache(f"{self._key}/{name}")
         # A sound chunk from another place or another step passes its own checksum.
         process = leaf.writer(chunk)
         if crc != self._recorded(process).get(name):

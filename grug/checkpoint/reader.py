@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,8 +24,8 @@ from grug.rundir.store import Store
 __all__ = ["Wanted", "read_extra", "restore"]
 
 _READ_THREADS = 8
-# Enough to keep every thread busy. More would only raise the peak.
-_WINDOW_BYTES = 256 << 20
+# The most is enough to keep every thread busy. For a small state, its fresh pages would cost more than they gain.
+_MOST_WINDOW_BYTES, _WINDOW_SHARE = 256 << 20, 8
 _PROBLEMS_SHOWN = 20
 
 
@@ -51,7 +52,6 @@ def restore(store: Store, key: str, like: Any, *, staging_bytes: int, mesh: Mesh
     _require_same_tree(store.path(key), saved, wanted)
 
     loader = Loader(store, key)
-    window = min(staging_bytes, _WINDOW_BYTES)
     given = {name: getattr(value, "sharding", None) for name, value in wanted.items()}
     if mesh is not None:
         # A trainer that builds a mesh of its own has used it for the leaves that it did shard.
@@ -66,8 +66,9 @@ def restore(store: Store, key: str, like: Any, *, staging_bytes: int, mesh: Mesh
     try:
         files = list(manifest.files.items())[jax.process_index() :: jax.process_count()]
         checks = [pool.submit(loader.check_file, name, crc) for name, crc in files]
-        with jax.transfer_guard("allow"):
-            _load(targets, loader, pool, window)
+        # Under a caller's ambient mesh, jit refuses to work on one device.
+        with jax.transfer_guard("allow"), jax.set_mesh(None):
+            _load(targets, loader, pool, min(staging_bytes, _window(targets)))
             for check in checks:
                 check.result()
             return jax.tree.unflatten(structure, [target.value() for target in targets])
@@ -107,6 +108,17 @@ class _Target:
     @property
     def shard_bytes(self) -> int:
         return max((box.size for box in self._devices), default=0) * self.dtype.itemsize
+
+    @property
+    def own_bytes(self) -> int:
+        return self.shard_bytes * len(self._devices)
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether other processes may read the same chunks."""
+        if self._sharding is None or self._sharding.is_fully_addressable:
+            return jax.process_count() > 1
+        return self.shard_bytes * self._sharding.num_devices > math.prod(self.leaf.shape) * self.dtype.itemsize
 
     def batches(self, window: int) -> Iterator[dict[Box, Box]]:
         """Boxes to read together, each with the shard that it is part of."""
@@ -166,6 +178,12 @@ class _Reading:
     reads: list[Future[None]]
 
 
+def _window(targets: list[_Target]) -> int:
+    """Room for two whole leaves lets one be read while the other is placed."""
+    sizes = [target.own_bytes for target in targets]
+    return min(_MOST_WINDOW_BYTES, max(sum(sizes) // _WINDOW_SHARE, 2 * max(sizes, default=0)))
+
+
 def _load(targets: list[_Target], loader: Loader, pool: ThreadPoolExecutor, window: int) -> None:
     pending: deque[_Reading] = deque()
     held = 0
@@ -186,7 +204,8 @@ def _load(targets: list[_Target], loader: Loader, pool: ThreadPoolExecutor, wind
             while pending and held + size > window:
                 held -= place_oldest()
             buffers = {part: target.buffer(part) for part in shards}
-            reads = [pool.submit(loader.read_chunk, target.leaf, c, buffers) for c in target.chunks(list(shards))]
+            read = partial(loader.read_chunk, target.leaf, buffers=buffers, shared=target.is_replicated)
+            reads = [pool.submit(read, chunk) for chunk in target.chunks(list(shards))]
             pending.append(_Reading(target, shards, buffers, reads))
             held += size
     while pending:

@@ -68,6 +68,9 @@ class Store(ABC):
     def download(self, key: str, consume: Callable[[Source, int], T]) -> T | None:
         """Return consume(source, size), or None when the file is absent. A retry calls it again."""
 
+    def uncache(self, key: str) -> None:  # noqa: B027 - only a filesystem has a page cache
+        """A file will not be read again, so its pages need not stay in this node's memory."""
+
     @abstractmethod
     def list(self, prefix: str) -> list[str]:
         """The sorted names of the files and folders directly under a prefix, never from a cache."""

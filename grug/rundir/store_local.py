@@ -79,6 +79,11 @@ class LocalStore(Store):
             return consume(file, os.fstat(file.fileno()).st_size)
         return None
 
+    def uncache(self, key: str) -> None:
+        if hasattr(os, "posix_fadvise"):
+            with suppress(OSError), open(self.path(key), "rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     def list(self, prefix: str) -> list[str]:
         with self._doing("list", prefix) as path, suppress(*_ABSENT):
             return sorted(name for name in os.listdir(path) if not name.startswith(_TEMPORARY))

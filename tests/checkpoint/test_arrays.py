@@ -171,6 +171,25 @@ def test_the_accelerator_path_cuts_shards_where_they_are(store, small_chunks, mo
     assert_same(round_trip(store, tree), tree)
 
 
+def test_an_ambient_mesh_does_not_reach_the_work_on_single_devices(store, small_chunks):
+    lone_key = jax.device_put(jax.random.key(3), jax.devices()[1])
+    tree = {"large": numbers(64, 64, sharding=on("x", "y")), "key": lone_key}
+    wanted = like(tree)
+    with jax.set_mesh(tree["large"].sharding.mesh):
+        restored = round_trip(store, tree, wanted, staging=1024)
+    np.testing.assert_array_equal(restored["large"], tree["large"])
+    assert restored["key"] == lone_key
+
+
+def test_a_chunk_leaves_the_page_cache_only_once_all_of_it_is_read(store, monkeypatch):
+    monkeypatch.setattr(store, "uncache", (dropped := []).append)
+    columns = [jax.ShapeDtypeStruct((16, 16), np.float32, sharding=on(None, "x"))]
+    round_trip(store, [numbers(16, 16, sharding=on("x"))], columns, staging=512)
+    assert dropped == []
+    restore(store, "c", columns, staging_bytes=MIB)
+    assert sorted(dropped) == ["c/0/c.0.0", "c/0/c.1.0"]
+
+
 def test_the_state_may_be_donated_and_changed_as_soon_as_save_returns(store, monkeypatch):
     step = jax.jit(lambda x: x + 1, donate_argnums=0)
     tree = {"device": step(numbers(512, 512, sharding=on("x"))), "host": numbers(1000)}
