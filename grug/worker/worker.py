@@ -173,7 +173,7 @@ class Worker:
         values = {name: _to_plain(name, value) for name, value in metrics.items() if value is not None}
         if not any(isinstance(value, jax.Array) for value in metrics.values()):
             jax.block_until_ready(state)
-        if not np.isfinite(values.get("loss", 0)).all():
+        if not _is_finite(values.get("loss", 0)):
             raise RunFailed(
                 f"the loss is {values['loss']}. The run stops, and its checkpoints are intact. "
                 "Look at the learning rate, its warm-up and this step's data, then resume."
@@ -238,10 +238,14 @@ class Worker:
             self._link.send(Notice(f"step {self._finished_step} is not saved: the loop went on to change its state."))
 
 
+def _is_finite(value: Any) -> bool:
+    return all(map(_is_finite, value)) if isinstance(value, list) else math.isfinite(value)
+
+
 def _to_plain(name: str, value: Any) -> Any:
     if isinstance(value, jax.Array) and not (value.is_fully_replicated or value.is_fully_addressable):
         raise RunFailed(f"worker.finish_step({name}=...) is sharded across processes. Reduce it inside the step.")
     array = np.asarray(value)
     if array.dtype.kind in "OUSc":
         raise RunFailed(f"worker.finish_step({name}=...) must be a number or a vector, not {type(value).__name__}.")
-    return (array if array.dtype.kind in "biu" else array.astype(float)).tolist()
+    return (array if array.dtype.kind in "biuf" else array.astype(float)).tolist()
