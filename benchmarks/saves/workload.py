@@ -51,15 +51,17 @@ def train(writer: Any, init_state: Any, saves: int, every: int, linger: float) -
     base, faults = memory_mib("VmRSS"), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     # Each stretch is a save, the steps beside it, and then the quiet steps. The first has only the getting ready.
     stretches: list[list[float]] = [[] for _ in range(saves + 1)]
-    resident, began = [], time.perf_counter()
+    resident, waited, began = [], 0.0, time.perf_counter()
     for step in writer.steps((saves + 1) * every - 1):
         state, loss = jax.block_until_ready(train_step(state))
         writer.finish_step(step, state, loss)
-        if step % every == every - QUIET_STEPS - 1:
-            writer.wait()
-            resident.append(memory_mib("VmRSS") - base)
         ended = time.perf_counter()
         stretches[step // every].append(ended - began)
+        if step % every == every - QUIET_STEPS - 1:
+            # A real run would not stop here, so this wait counts as added time and not as part of a step.
+            writer.wait()
+            waited, ended = waited + time.perf_counter() - ended, time.perf_counter()
+            resident.append(memory_mib("VmRSS") - base)
         began = ended
     peak, faults = memory_mib("VmHWM") - base, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
     quiet = [statistics.fmean(stretch[-QUIET_STEPS:]) for stretch in stretches]
@@ -72,7 +74,7 @@ def train(writer: Any, init_state: Any, saves: int, every: int, linger: float) -
     fifth = max(len(resident) // 5, 1)
     return {
         "quiet_seconds": without_saves,
-        "added_seconds": sum(seconds) - without_saves,
+        "added_seconds": sum(seconds) + waited - without_saves,
         "worst_step_seconds": max(seconds),
         "peak_mib": peak,
         "kept_mib": kept,

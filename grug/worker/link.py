@@ -19,6 +19,7 @@ class Link:
         if not path:
             raise LaunchError("grug.Worker needs a launcher. Start this with: grug run CONFIG -- python SCRIPT")
         _start_agent()
+        self._jemalloc = importlib.import_module("_grug_jemalloc").Jemalloc.find()
         connection = socket.socket(socket.AF_UNIX)
         connection.connect(path)
         self._channel = Channel(connection)
@@ -38,8 +39,13 @@ class Link:
             signal.signal(signal.SIGTERM, lambda *_: None)
 
     def release_freed_memory(self) -> None:
-        if (jemalloc := importlib.import_module("_grug_jemalloc").Jemalloc.find()) is not None:
-            jemalloc.purge()
+        if self._jemalloc is not None:
+            self._jemalloc.purge()
+
+    def large_buffer_decay_seconds(self) -> float:
+        """As it is now, since `grug set` changes it. With purging off there is none."""
+        settings = self._jemalloc.settings() if self._jemalloc is not None else {}
+        return max(settings["dirty_decay_ms"], 0) / 1000 if settings.get("reuse_large") else 0.0
 
     def on(self, kind: type[Message], handler: Callable[..., None]) -> None:
         """Call `handler`, in the link's own thread, with each message of this kind."""

@@ -29,6 +29,7 @@ class Saver:
         )
         self.last_step = 0
         self.last_began = time.monotonic()
+        self._pages_kept_until = 0.0
         self._resident_bytes: int | None = None
         self._idle = threading.Event()
         self._idle.set()
@@ -41,6 +42,7 @@ class Saver:
         self.wait_quietly()
         queued_seconds, self.last_step, self.last_began = time.monotonic() - began, step, time.monotonic()
         resident_bytes, self._resident_bytes = self._resident_bytes or _resident_bytes(), None
+        self._pages_kept_until = self.last_began + self._link.large_buffer_decay_seconds()
         self._idle.clear()
         self._link.send(SaveStarted(step))
         # The writing may end before or after the staging does. Whichever is second reports both.
@@ -77,9 +79,13 @@ class Saver:
     def expect(self, seconds: float, step_seconds: float) -> None:
         """The next save is about `seconds` away, and the next chance to get ready for it one step."""
         lead = self._writer.staged_bytes / _TOUCHED_BYTES_PER_SECOND + 1.5 * step_seconds
-        if seconds <= lead and self._idle.is_set() and self._resident_bytes is None:
-            self._resident_bytes = _resident_bytes()
-            self._writer.prepare()
+        # jemalloc purges a freed run of pages whole, long before the decay is over. So a save that follows another
+        # within the decay takes its buffers back at once.
+        follows_closely = time.monotonic() + seconds <= self._pages_kept_until
+        if seconds <= lead or follows_closely:
+            if self._idle.is_set() and self._resident_bytes is None:
+                self._resident_bytes = _resident_bytes()
+                self._writer.prepare()
         elif seconds > 4 * lead:
             self._unprepare()
 
@@ -90,6 +96,7 @@ class Saver:
             self.wait_quietly()
             self._link.send(Busy("save", ended=True))
         self._writer.wait()
+        self._pages_kept_until = 0.0
         self._unprepare()
 
     def wait_quietly(self) -> None:
