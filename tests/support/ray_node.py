@@ -58,6 +58,8 @@ def main():
     orders = iter(owner)
     order = next(orders)
     node = start(**order)
+    # Without this file a job joins whichever cluster on the machine Ray finds first.
+    utils.write_ray_address(node.gcs_address, node.get_temp_dir_path())
     owner.send({"id": node.node_id, "gcs": node.gcs_address})
     if order["head"] and order["jobs"]:
         # The dashboard's module for nodes, which is not loaded, tells the Jobs API this.
