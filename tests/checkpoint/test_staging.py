@@ -85,4 +85,5 @@ def test_a_worker_holds_buffers_only_just_before_a_save(cli):
 def test_a_save_within_the_decay_of_the_last_takes_its_buffers_back_at_once(cli, decay, holds):
     saved = "after:if step == 20: worker._saver.wait_quietly()"
     hooks = loop(saved, "after:if step == 21: print('holds', worker._saver._writer._spares is not None)")
-    assert f"holds {holds}" in cli.run(*ALONE, "run.steps=40", f"allocator.dirty_decay_ms={decay}", *hooks)
+    settings = ["run.steps=40", "checkpoint.every_steps=20", f"allocator.dirty_decay_ms={decay}"]
+    assert f"holds {holds}" in cli.run(*ALONE, *settings, *hooks)
