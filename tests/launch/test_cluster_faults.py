@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import socket
 import subprocess
 from pathlib import Path
 
@@ -170,6 +171,21 @@ def test_with_no_spare_a_run_says_what_it_waits_for_until_the_start_timeout(cli,
     output = run.finish(3)
     assert f"rank 1 on {lost.host}" in output
     assert "no room after faults.start_timeout=12s" in output
+    assert cli.status()["state"] == "failed"
+
+
+def test_a_head_that_never_answers_ends_the_launch_at_the_start_timeout(cli):
+    # The deadline is noticed between two of Ray's tries.
+    env = {
+        "RAY_AUTH_MODE": "disabled",
+        "RAY_py_gcs_connect_timeout_s": "1",
+        "RAY_gcs_rpc_server_connect_timeout_s": "1",
+    }
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        address = f"cluster.address=127.0.0.1:{mute.getsockname()[1]}"
+        output = cli.run(address, "faults.start_timeout=2s", "--", "true", code=3, env=env)
+
+    assert f"{address} did not answer within faults.start_timeout=2s" in output
     assert cli.status()["state"] == "failed"
 
 

@@ -1,9 +1,12 @@
 """Starts a private Ray, or joins a cluster and ships the code to it."""
 
+import contextlib
 import json
 import logging
 import os
+import signal
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,12 @@ from grug.errors import LaunchError
 from grug.launch import shipping
 
 _SMALLEST_OBJECT_STORE = 80 * 2**20
+_LONGEST_ALARM = 1e8
 _QUIETLY: dict[str, Any] = {"logging_level": logging.WARNING, "log_to_driver": False}
+
+
+class _OutOfTime(BaseException):
+    """Ray's retry loops catch every Exception."""
 
 
 def connect(config: LaunchConfig, scratch: Path) -> None:
@@ -27,13 +35,34 @@ def connect(config: LaunchConfig, scratch: Path) -> None:
         runtime_env = _beyond(json.loads(job).get("runtime_env") or {}, dict(config.cluster.runtime_env))
     else:
         runtime_env = shipping.runtime_env(config, scratch)
+    timeout = config.faults.start_timeout
     try:
-        ray.init(address=address, runtime_env=runtime_env, **_QUIETLY)
+        with _alarm(timeout):
+            ray.init(address=address, runtime_env=runtime_env, **_QUIETLY)
+    except _OutOfTime:
+        raise LaunchError(
+            f"the Ray cluster at cluster.address={address} did not answer within "
+            f"faults.start_timeout={timeout.text()}. Check that its head is up, and that this is its GCS address."
+        ) from None
     except Exception as error:
         raise LaunchError(
             f"cannot join the Ray cluster at cluster.address={address}: {error}\n"
             "Run this on one of its nodes, with the same Ray and Python, or use `grug submit`."
         ) from None
+
+
+@contextlib.contextmanager
+def _alarm(seconds: float) -> Iterator[None]:
+    def ring(*_: object) -> None:
+        raise _OutOfTime
+
+    before = signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, min(seconds, _LONGEST_ALARM))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 def _beyond(job: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
