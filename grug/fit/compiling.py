@@ -56,6 +56,6 @@ def _end_with_parent(scratch: Path) -> None:
 
 if __name__ == "__main__":
     request, reply = map(Path, sys.argv[1:])
-    threading.Thread(target=_end_with_parent, args=(request.parent,), daemon=True).start()
     resolved = Resolved.from_json(json.loads(request.read_text()))
+    threading.Thread(target=_end_with_parent, args=(request.parent,), daemon=True).start()
     reply.write_text(json.dumps(measure(resolved.config, resolved.mesh)))
