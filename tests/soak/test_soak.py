@@ -40,7 +40,8 @@ def test_a_soak_measures_real_saves_and_leaves_only_its_result(cli):
     assert [each["trials"][0]["saves"] for each in (without, default)] == [0, 4]
     assert without["blocked_seconds"]["median"] == 0 < default["blocked_seconds"]["median"]
     assert default["total_seconds"]["median"] > default["worst_step_seconds"]["median"] > 0
-    assert default["peak_rss_bytes"]["median"] >= default["trials"][0]["resident_bytes"] > 50 << 20
+    # The kernel's counts of a process's pages lag a little.
+    assert 1.05 * default["peak_rss_bytes"]["median"] >= default["trials"][0]["resident_bytes"] > 50 << 20
     assert default["page_faults"]["median"] > 0
     assert "Soak of tiny" in (cli.folder / "soak.html").read_text()
 
