@@ -4,15 +4,23 @@ Each argument is `POINT:CODE`. The code runs at that point, with `worker`, `rank
 The points are `start`; `before`, `computed` and `after` in each step; `end`; and `teardown`, after the `with` block.
 """
 
+# ruff: noqa: E402
+import gc
 import os
 import sys
 import time
+
+# Collections during the imports and at exit would be a quarter of each launch.
+gc.disable()
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-import grug
+from grug import Worker
+
+gc.freeze()
+gc.enable()
 
 # Compiling would otherwise be a third of each launch.
 QUICKLY = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
@@ -61,7 +69,7 @@ def train_step(state, target):
     return state, jnp.mean(error**2)
 
 
-with grug.Worker.start() as worker:
+with Worker.start() as worker:
     rank, step, stop = worker.rank, 0, False
     loader = np.random.default_rng(7)
     bits = loader.bit_generator
@@ -79,3 +87,4 @@ with grug.Worker.start() as worker:
             break
     at("end")
 at("teardown")
+gc.freeze()
