@@ -1,15 +1,8 @@
-"""The child process that compiles the training step for absent TPUs. `grug.fit.tpu` sets up its environment.
+"""The child process that compiles the training step for absent TPUs. `grug.fit.tpu` sets up its environment."""
 
-Its arguments name the file that holds a resolved config, and the file for its answer.
-"""
-
-import json
-import os
-import shutil
+import socket
 import sys
-import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +10,7 @@ from jax.experimental.topologies import get_topology_desc
 
 from grug.config.resolved import Resolved
 from grug.config.schema import ClusterConfig, LaunchConfig
+from grug.protocol import Channel
 from grug.train.step import Training
 from grug.worker.runtime import build_mesh
 
@@ -47,15 +41,7 @@ def measure(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, Any]:
     return {"limit": limit, "bytes": held + sizes.temp_size_in_bytes}
 
 
-def _end_with_parent(scratch: Path) -> None:
-    """A compile takes every core for minutes, and signals do not interrupt it. Only the parent holds stdin open."""
-    os.read(0, 1)
-    shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(1)
-
-
 if __name__ == "__main__":
-    request, reply = map(Path, sys.argv[1:])
-    resolved = Resolved.from_json(json.loads(request.read_text()))
-    threading.Thread(target=_end_with_parent, args=(request.parent,), daemon=True).start()
-    reply.write_text(json.dumps(measure(resolved.config, resolved.mesh)))
+    owner = Channel(socket.socket(fileno=int(sys.argv[1])))
+    resolved = Resolved.from_json(next(iter(owner)))
+    owner.send(measure(resolved.config, resolved.mesh))

@@ -1,11 +1,10 @@
 """Asks the TPU compiler. It runs in a child, since libtpu reads its flags once and aborts on one that it dislikes."""
 
+import contextlib
 import importlib.util
-import json
 import os
 import re
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grug.errors import ConfigError, GrugError
+from grug.launch.helper import Helper
 from grug.launch.plan import Plan
 
 _COMPILER_VARIABLES = ("XLA_", "JAX_", "LIBTPU_INIT_ARGS")
@@ -38,6 +38,8 @@ _OUT_OF_MEMORY = (
 )
 _UNKNOWN_FLAG = re.compile(r"Unknown (command line flag|flags? in XLA_FLAGS).*|Illegal value .*|Couldn't interpret .*")
 _SHOWN_CHARACTERS = 600
+# A rejected flag is named before a long list of the valid ones.
+_KEPT_LINES = 10_000
 
 
 @dataclass(frozen=True)
@@ -57,23 +59,15 @@ def compile_step(planned: Plan) -> Compiled:
     config = planned.resolved.config
     if sys.stderr.isatty():
         print("Compiling the training step, which takes minutes for a large model.", file=sys.stderr)
-    with tempfile.TemporaryDirectory(prefix="grug-fit-") as scratch:
-        request, reply = Path(scratch, "request.json"), Path(scratch, "reply.json")
-        request.write_text(json.dumps(planned.resolved.to_json()))
-        with subprocess.Popen(
-            [sys.executable, "-P", "-m", "grug.fit.compiling", str(request), str(reply)],
-            env=_environment(os.environ, planned.workers[0].env, scratch),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        ) as child:
-            assert child.stdout is not None
-            output = child.stdout.read()
-        if not reply.exists():
-            raise _crash(child.returncode, output)
-        answer = json.loads(reply.read_text())
+    scratch = tempfile.mkdtemp(prefix="grug-fit-")
+    env = _environment(os.environ, planned.workers[0].env, scratch)
+    compiler = Helper("grug.fit.compiling", env, Path(scratch), kept_lines=_KEPT_LINES)
+    with contextlib.closing(compiler.channel):
+        compiler.channel.send(planned.resolved.to_json())
+        answer = next(iter(compiler.channel), None)
+    if answer is None:
+        raise _crash(compiler.wait(), "\n".join(compiler.last_lines()))
+    compiler.kill()
     if "refusal" not in answer:
         return Compiled(answer["bytes"], answer["limit"])
     refusal = _first_line(answer["refusal"])
@@ -109,7 +103,7 @@ def _advice(refusal: str) -> str:
     return "The run would fail in the same way. Check env.LIBTPU_INIT_ARGS and env.XLA_FLAGS."
 
 
-def _crash(code: int, output: str) -> GrugError:
+def _crash(code: int | None, output: str) -> GrugError:
     if flag := _UNKNOWN_FLAG.search(output):
         return ConfigError(
             f"The compiler rejects a flag: {_first_line(flag[0])}",

@@ -14,13 +14,13 @@ from grug.protocol import Channel
 class Helper:
     """The module's one argument is the descriptor of its end of `channel`."""
 
-    def __init__(self, module: str, env: Mapping[str, str], scratch: Path) -> None:
+    def __init__(self, module: str, env: Mapping[str, str], scratch: Path, *, kept_lines: int = 12) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", module, str(theirs.fileno())]
             self._tree = ProcessTree(command, env, scratch=scratch, pass_fds=[theirs.fileno()])
         self.channel = Channel(ours)
-        self._last_lines: deque[str] = deque(maxlen=12)
+        self._last_lines: deque[str] = deque(maxlen=kept_lines)
         self._output = threading.Thread(target=self._read_output, name="grug-helper-output", daemon=True)
         self._output.start()
 
@@ -28,6 +28,10 @@ class Helper:
         """Of a helper that has ended."""
         self._output.join(timeout=2)
         return list(self._last_lines.copy())
+
+    def wait(self) -> int | None:
+        """Its exit status, once it and all that it started are gone."""
+        return self._tree.wait()
 
     def kill(self) -> None:
         """Return once it and all that it started are gone. Whoever reads `channel` then comes to its end."""

@@ -105,7 +105,7 @@ def test_every_kind_of_slice_has_the_devices_and_memory_of_its_profile():
 @needs_libtpu
 def test_the_compiler_does_not_outlive_a_killed_plan(cli, tmp_path):
     command = cli.start("plan", "mixtral-8x7b", "--fit", env={"TMPDIR": str(tmp_path)})
-    eventually(lambda: len(cli.survivors()) == 2, "the compiler to start")
+    eventually(lambda: list(tmp_path.glob("grug-fit-*/tpu_driver.INFO")), "the compiler to start")
     command.process.kill()
     eventually(lambda: not cli.survivors(), "the compiler to end")
     assert not list(tmp_path.glob("grug-fit-*"))
