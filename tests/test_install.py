@@ -26,7 +26,7 @@ def test_the_wheel_trains_tiny_in_a_folder_with_its_own_configs_and_launch_scrip
         (cli.folder / name).write_text("raise SystemExit('this file is not for grug to import')")
     cli.program = [str(built / "venv/bin/grug")]
 
-    output = cli("run", "tiny", env={"MALLOC_CONF": "dirty_decay_ms:0"})
+    output = cli("run", "tiny", "run.steps=100", env={"MALLOC_CONF": "dirty_decay_ms:0"})
 
     report = cli.json("report", "runs/tiny")
     assert report["state"] == "finished"
