@@ -108,11 +108,15 @@ def scaling(options: argparse.Namespace) -> None:
 
 
 def finish_step(options: argparse.Namespace) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        run = ["tiny", f"run.dir={folder}/run", "cluster.backend=local", "run.steps=99", "checkpoint.every_steps=null"]
-        call([*GRUG, "run", *run, "--", sys.executable, HERE / "finish_step.py", folder])
-        slower = max(json.loads(path.read_text()) for path in Path(folder).glob("*.json"))
-    judge("finish_step over a step of 100 ms", slower / 0.1, 0.01)
+    def slower_rank_ms() -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            settings = [f"run.dir={folder}/run", "cluster.backend=local", "run.steps=99", "checkpoint.every_steps=null"]
+            call([*GRUG, "run", "tiny", *settings, "--", sys.executable, HERE / "finish_step.py", folder])
+            return 1000 * max(json.loads(path.read_text()) for path in Path(folder).glob("*.json"))
+
+    milliseconds = [slower_rank_ms() for _ in range(options.repeats)]
+    print(f"{spread(milliseconds)} ms")
+    judge("finish_step over a step of 100 ms", statistics.median(milliseconds) / 100, 0.01)
 
 
 def experts(options: argparse.Namespace) -> None:
