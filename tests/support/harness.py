@@ -39,10 +39,13 @@ def loop(*hooks):
 def eventually(condition, what="the condition"):
     """Wait for something that offers no event to wait on, and return its value."""
     deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
+    while True:
+        began = time.thread_time()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
-    return value
+        # Looking must not take the cores from what is waited for.
+        time.sleep(min(max(0.05, 20 * (time.thread_time() - began)), 0.5))
 
 
 class Command:
