@@ -1,6 +1,7 @@
 """The built-in trainer under the three switches. CPU shows the results, and the TPU compiler the memory."""
 
 import math
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -26,6 +27,7 @@ from grug.train.step import Training
 ALL = OffloadConfig(optimizer=True, master_weights=True, activations=True)
 MODEL = ModelConfig(hidden=32, head_dim=8, vocab=2048, router_bias_rate=1e-3)
 CONFIG = LaunchConfig(trainer=TrainerConfig(MODEL, DataConfig(batch=4, sequence=16)))
+optional = pytest.mark.skipif("GRUG_TEST_OFFLOAD" not in os.environ, reason="run scripts/test-optional offload")
 
 
 def trained(offload):
@@ -58,18 +60,20 @@ def test_two_processes_resume_across_changes_of_the_switches(cli, tmp_path_facto
     assert dict(cli.losses()) == pytest.approx(expected, rel=1e-5)
 
 
-def test_each_switch_takes_its_state_off_a_tpu_and_the_host_holds_one_copy():
+@pytest.mark.parametrize("counts", [(0, 3), pytest.param((0, 1, 2, 3), marks=optional)], ids=["together", "one-by-one"])
+def test_the_switches_take_their_state_off_a_tpu_and_the_host_holds_one_copy(counts):
     smaller = {"hidden": 512, "heads": 1, "kv_heads": 1, "vocab": 256, "top_k": 1, "expert_hidden": 512, "layers": 32}
     small = [f"trainer.model.{name}={value}" for name, value in smaller.items()]
     small += ["mesh.expert=4", "trainer.data.batch=16", "trainer.data.sequence=256"]
     sizes = state_bytes(grug.load("olmoe-1b-7b", small).config, {"expert": 4})
     switches = ["offload.optimizer=true", "offload.master_weights=true", "offload.activations=true"]
     with ThreadPoolExecutor(2) as pool:
-        peaks = list(pool.map(lambda count: step_memory("olmoe-1b-7b", *small, *switches[:count]), range(4)))
-    moved = np.array([sizes.optimizer, sizes.weights, sizes.activations])
+        peaks = list(pool.map(lambda count: step_memory("olmoe-1b-7b", *small, *switches[:count]), counts))
+    each = np.array([0, sizes.optimizer, sizes.weights, sizes.activations])
+    moved, least = (np.cumsum(amounts)[list(counts)] for amounts in (each, each * [0, 0.85, 0.85, 0.25]))
     saved = -np.diff([peak["device"] for peak in peaks])
-    assert all(saved >= moved * [0.85, 0.85, 0.25]), saved / moved
-    assert [peak["host"] for peak in peaks] == pytest.approx([0, *np.cumsum(moved)], rel=0.001)
+    assert all(saved >= np.diff(least)), saved / np.diff(moved)
+    assert [peak["host"] for peak in peaks] == pytest.approx(moved.tolist(), rel=0.001)
 
 
 def test_a_535b_step_with_everything_offloaded_lowers_for_cuda():
