@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import grug
-from grug.config.mesh import mesh_sizes
+from grug.config.hardware import mesh_sizes
 from grug.shapes import state_bytes
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

@@ -5,39 +5,39 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from grug.cli.recipe import main as main
-    from grug.config.faults import FaultsConfig as FaultsConfig
     from grug.config.loading import load as load
-    from grug.config.offload import MemoryConfig as MemoryConfig
-    from grug.config.offload import OffloadConfig as OffloadConfig
-    from grug.config.schema import AllocatorConfig as AllocatorConfig
-    from grug.config.schema import CheckpointConfig as CheckpointConfig
-    from grug.config.schema import ClusterConfig as ClusterConfig
-    from grug.config.schema import ExportConfig as ExportConfig
     from grug.config.schema import LaunchConfig as LaunchConfig
-    from grug.config.schema import RunConfig as RunConfig
-    from grug.config.trainer import DataConfig as DataConfig
-    from grug.config.trainer import ModelConfig as ModelConfig
-    from grug.config.trainer import OptimizerConfig as OptimizerConfig
-    from grug.config.trainer import TrainerConfig as TrainerConfig
+    from grug.config.sections.checkpoint import CheckpointConfig as CheckpointConfig
+    from grug.config.sections.cluster import ClusterConfig as ClusterConfig
+    from grug.config.sections.faults import FaultsConfig as FaultsConfig
+    from grug.config.sections.faults import WatchConfig as WatchConfig
+    from grug.config.sections.memory import AllocatorConfig as AllocatorConfig
+    from grug.config.sections.memory import MemoryConfig as MemoryConfig
+    from grug.config.sections.memory import OffloadConfig as OffloadConfig
+    from grug.config.sections.run import ExportConfig as ExportConfig
+    from grug.config.sections.run import RunConfig as RunConfig
+    from grug.config.sections.trainer import DataConfig as DataConfig
+    from grug.config.sections.trainer import ModelConfig as ModelConfig
+    from grug.config.sections.trainer import OptimizerConfig as OptimizerConfig
+    from grug.config.sections.trainer import TrainerConfig as TrainerConfig
     from grug.config.units import ByteSize as ByteSize
     from grug.config.units import Duration as Duration
-    from grug.config.watch import WatchConfig as WatchConfig
     from grug.errors import ConfigError as ConfigError
     from grug.errors import LaunchError as LaunchError
     from grug.errors import RunFailed as RunFailed
-    from grug.launch.launcher import run as run
-    from grug.launch.plan import plan as plan
-    from grug.launch.submission import submit as submit
+    from grug.launcher.launch import run as run
+    from grug.launcher.submission import submit as submit
     from grug.offload.memory import on_host as on_host
     from grug.offload.pieces import update_in_pieces as update_in_pieces
     from grug.offload.reference import Reference as Reference
+    from grug.planning.plan import plan as plan
     from grug.worker.worker import Worker as Worker
 
 # Each name is imported on first use, so that planning loads neither JAX nor Ray.
 _EXPORTS = {
     "grug.cli.recipe": ["main"],
-    "grug.config.faults": ["FaultsConfig"],
-    "grug.config.offload": ["MemoryConfig", "OffloadConfig"],
+    "grug.config.sections.faults": ["FaultsConfig"],
+    "grug.config.sections.memory": ["MemoryConfig", "OffloadConfig"],
     "grug.config.loading": ["load"],
     "grug.config.schema": [
         "AllocatorConfig",
@@ -47,13 +47,13 @@ _EXPORTS = {
         "LaunchConfig",
         "RunConfig",
     ],
-    "grug.config.trainer": ["DataConfig", "ModelConfig", "OptimizerConfig", "TrainerConfig"],
+    "grug.config.sections.trainer": ["DataConfig", "ModelConfig", "OptimizerConfig", "TrainerConfig"],
     "grug.config.units": ["ByteSize", "Duration"],
     "grug.config.watch": ["WatchConfig"],
     "grug.errors": ["ConfigError", "LaunchError", "RunFailed"],
-    "grug.launch.launcher": ["run"],
-    "grug.launch.plan": ["plan"],
-    "grug.launch.submission": ["submit"],
+    "grug.launcher.launch": ["run"],
+    "grug.planning.plan": ["plan"],
+    "grug.launcher.submission": ["submit"],
     "grug.offload.memory": ["on_host"],
     "grug.offload.pieces": ["update_in_pieces"],
     "grug.offload.reference": ["Reference"],

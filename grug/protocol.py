@@ -3,10 +3,6 @@
 They travel as lines of JSON and are never stored: all three ends come from one copy of grug.
 """
 
-import json
-import socket
-import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -46,36 +42,6 @@ class Envelope(NamedTuple):
     @staticmethod
     def from_json(data: list[Any]) -> "Envelope":
         return Envelope(data[0], data[1], Message.from_json(data[2]))
-
-
-class Channel:
-    """Lines of JSON over a socket. Any thread may send."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
-        self._lines = connection.makefile("rb")
-        self._sending = threading.Lock()
-
-    def send(self, data: Any) -> None:
-        """Send, unless the other end has gone: whoever reads this channel deals with that."""
-        line = json.dumps(data).encode() + b"\n"
-        with self._sending:
-            try:
-                self._socket.sendall(line)
-            except OSError:
-                return
-
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            while (line := self._lines.readline()).endswith(b"\n"):
-                yield json.loads(line)
-        except OSError:
-            return
-
-    def close(self) -> None:
-        with self._sending:
-            self._lines.close()
-            self._socket.close()
 
 
 # Between the launcher and its backend
@@ -270,7 +236,7 @@ class Join(Message):
 
 
 @dataclass(frozen=True)
-class Briefing(Message):
+class WorkerSpec(Message):
     resolved: dict[str, Any]
     run_dir: str
     run_id: str

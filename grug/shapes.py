@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from grug.config.schema import LaunchConfig
-from grug.config.trainer import EXPERT_AXIS, ModelConfig
+from grug.config.sections.trainer import EXPERT_AXIS, ModelConfig
 
 # Below this many elements in one layer, the latency of gathering a weight outweighs the memory that sharding saves.
 MIN_SHARDED_ELEMENTS = 2**16

@@ -2,7 +2,7 @@ import pytest
 
 from grug.config.loading import load
 from grug.fit.estimate import estimate
-from grug.launch.plan import plan
+from grug.planning.plan import plan
 
 # Parameters, then QK norm, renormalised top-k weights, rotary base and epsilon, from the published configs.
 PUBLISHED = {

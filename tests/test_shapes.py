@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from grug.config.trainer import ModelConfig
+from grug.config.sections.trainer import ModelConfig
 from grug.shapes import parameter_counts, weights
 
 

@@ -1,6 +1,6 @@
 """When a save is due by the step count, and which checkpoints are kept for good."""
 
-from grug.config.schema import CheckpointConfig
+from grug.config.sections.checkpoint import CheckpointConfig
 
 
 def is_due(previous_step: int, step: int, policy: CheckpointConfig) -> bool:

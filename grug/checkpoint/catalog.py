@@ -1,17 +1,7 @@
-"""Which checkpoints a run has, and the small records that commit or condemn one."""
+"""What a checkpoint is, and which of a run's to keep. Nothing here touches storage."""
 
-import json
-import re
-import time
-import zlib
-from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any
-
-from grug.rundir.directory import RunDirectory, encode
-
-_NAME = re.compile(r"step-(\d+)-attempt-(\d+)-([0-9a-f]+)")
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True, order=True)
@@ -34,79 +24,11 @@ class Checkpoint:
         return self.committed and self.damage is None
 
 
-def survey(directory: RunDirectory, run_id: str, once_committed: Collection[str] = ()) -> list[Checkpoint]:
-    """Every checkpoint that this run began, oldest first.
+def expired(checkpoints: Sequence[Checkpoint], keep_last: int) -> list[Checkpoint]:
+    """The abandoned saves, and the temporary checkpoints beyond the newest `keep_last`.
 
-    `once_committed` holds keys known to have been committed. It tells a lost commit record from a save
-    that never ended.
+    Only for a moment when no save is under way. Damaged checkpoints are neither counted nor deleted.
     """
-    found = []
-    for name in directory.store.list("checkpoints"):
-        if match := _NAME.fullmatch(name):
-            checkpoint = Checkpoint(int(match[1]), int(match[2]), run_id)
-            if checkpoint.key == f"checkpoints/{name}":
-                found.append(checkpoint)
-    with ThreadPoolExecutor(16) as pool:
-        inspected = sorted(pool.map(lambda checkpoint: _inspect(directory, checkpoint), found))
-    # Older ones also lose their record in the ordinary way, as the first move of their deletion.
-    newest = max((checkpoint.step for checkpoint in inspected if checkpoint.sound), default=0)
-    return [
-        replace(checkpoint, damage="its commit record is missing")
-        if checkpoint.key in once_committed
-        and checkpoint.step > newest
-        and not (checkpoint.committed or checkpoint.damage)
-        else checkpoint
-        for checkpoint in inspected
-    ]
-
-
-def commit(directory: RunDirectory, checkpoint: Checkpoint, *, world_size: int, size: int) -> Checkpoint:
-    record = {
-        "run": checkpoint.run_id,
-        "step": checkpoint.step,
-        "attempt": checkpoint.attempt,
-        "launch": checkpoint.launch,
-        "permanent": checkpoint.permanent,
-        "world_size": world_size,
-        "bytes": size,
-        "time": round(time.time()),
-    }
-    directory.store.create(_commit_key(checkpoint), encode(record | {"crc32": _checksum(record)}))
-    return replace(checkpoint, committed=True)
-
-
-def condemn(directory: RunDirectory, checkpoint: Checkpoint) -> None:
-    directory.store.create(_damage_key(checkpoint), encode({"damage": checkpoint.damage, "time": time.time()}))
-
-
-def delete(directory: RunDirectory, checkpoint: Checkpoint) -> None:
-    # The record goes first, so that a deletion cut short never leaves something that counts.
-    directory.store.delete(_commit_key(checkpoint))
-    directory.store.delete(checkpoint.key)
-
-
-def _inspect(directory: RunDirectory, checkpoint: Checkpoint) -> Checkpoint:
-    condemned = directory.read(_damage_key(checkpoint)) or {}
-    checkpoint = replace(checkpoint, damage=condemned.get("damage"))
-    stored = directory.store.read(_commit_key(checkpoint))
-    if stored is None:
-        return checkpoint
-    try:
-        record = json.loads(stored)
-        if record.pop("crc32") == _checksum(record) and record["step"] == checkpoint.step:
-            return replace(checkpoint, committed=True, permanent=record["permanent"], launch=record["launch"])
-    except (ValueError, LookupError, TypeError, AttributeError):
-        pass
-    return replace(checkpoint, damage=checkpoint.damage or "its commit record is cut short or altered")
-
-
-def _checksum(record: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(record, sort_keys=True).encode())
-
-
-def _commit_key(checkpoint: Checkpoint) -> str:
-    return f"{checkpoint.key}/_grug/commit.json"
-
-
-def _damage_key(checkpoint: Checkpoint) -> str:
-    return f"{checkpoint.key}/_grug/damaged.json"
+    abandoned = [checkpoint for checkpoint in checkpoints if not checkpoint.committed and checkpoint.damage is None]
+    older = sorted(checkpoint for checkpoint in checkpoints if checkpoint.sound)[:-keep_last]
+    return abandoned + [checkpoint for checkpoint in older if not checkpoint.permanent]

@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from grug.config.kinds import fields_of
 from grug.config.nearest import nearest
-from grug.config.overrides import is_value
+from grug.config.parsing.kinds import fields_of
+from grug.config.parsing.overrides import is_value
 from grug.config.schema import LaunchConfig
 from grug.errors import ConfigError
 
@@ -100,7 +100,7 @@ def _is_override(word: str) -> bool:
 
 
 def _unknown_flag(name: str, flags: list[str]) -> str:
-    from grug.config.reader import nearest_key
+    from grug.config.parsing.reader import nearest_key
 
     if match := nearest(f"--{name.lstrip('-')}", flags, 0.75):
         return f"Unknown flag {name}. Did you mean {match}?"
@@ -112,7 +112,7 @@ def _unknown_flag(name: str, flags: list[str]) -> str:
 def resolve(arguments: Arguments) -> "Resolved":
     """Loads the one CONFIG, over the recipe if there is one, and prints its warnings to stderr."""
     from grug.config.loading import Source, load_layers
-    from grug.config.sources import presets
+    from grug.config.parsing.sources import presets
 
     recipe = RECIPE.get()
     if not (arguments.positionals or recipe):

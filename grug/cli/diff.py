@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from grug.cli.arguments import Arguments, resolve
 from grug.config.resolved import Resolved
-from grug.launch.changes import changes
-from grug.launch.stored import in_directory, stored_config
-from grug.report.text import ranks_text
+from grug.planning.diff import changes
 from grug.rundir.directory import RunDirectory
-from grug.rundir.store import open_store
+from grug.rundir.stored_config import in_directory, stored_config
+from grug.storage import open_store
+from grug.text import ranks_text
 
 
 def show(arguments: Arguments, other: str) -> None:

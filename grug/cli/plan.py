@@ -6,13 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from grug.cli.arguments import parse, resolve
-from grug.config.environment import Part
-from grug.config.placeholders import config_values
+from grug.config.env.layers import Part
+from grug.config.env.placeholders import config_values
 from grug.config.tree import DEFAULT
 from grug.errors import EXIT_FINISHED, ConfigError
-from grug.launch.plan import Plan, plan
-from grug.launch.unreached import unreached_settings, unreached_warning
-from grug.report.text import count
+from grug.planning.plan import Plan, plan
+from grug.planning.unused import unused_settings, unused_warning
+from grug.text import count
 
 USAGE = """\
 usage: grug plan CONFIG [OVERRIDE...] [--json] [--fit] [--diff OTHER] [-- COMMAND...]
@@ -42,8 +42,8 @@ def main(argv: Sequence[str]) -> int:
     planned = plan(resolve(arguments))
     if problem := planned.host_memory.problem:
         print(f"warning: {problem}", file=sys.stderr)
-    if keys := unreached_settings(planned.resolved):
-        print(f"warning: {unreached_warning(keys)}", file=sys.stderr)
+    if keys := unused_settings(planned.resolved):
+        print(f"warning: {unused_warning(keys)}", file=sys.stderr)
     fit = None
     if "--fit" in arguments.flags:
         from grug.fit.verdict import check_fit

@@ -8,10 +8,10 @@ from grug.cli import arguments
 from grug.cli.submit import announce
 from grug.config.loading import load
 from grug.errors import EXIT_FINISHED, ConfigError
-from grug.launch.launcher import run
-from grug.launch.stored import stored_config, stored_launch
-from grug.launch.submission import submit
+from grug.launcher.launch import run
+from grug.launcher.submission import submit
 from grug.rundir.directory import RunDirectory
+from grug.rundir.stored_config import stored_config, stored_launch
 
 USAGE = """\
 usage: grug resume RUN_DIR [OVERRIDE...] [--address URL]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from grug.cli import arguments
-from grug.launch.launcher import run
+from grug.launcher.launch import run
 
 USAGE = """\
 usage: grug run CONFIG [KEY=VALUE...] [-- COMMAND...]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from grug.cli import arguments
 from grug.config.live import CADENCE_KEYS, DECAY_KEYS, live_overrides
 from grug.errors import EXIT_FINISHED, ConfigError
-from grug.report.text import change_text, ranks_text
 from grug.rundir.directory import RunDirectory
 from grug.rundir.requests import ask
+from grug.text import change_text, ranks_text
 
 USAGE = """\
 usage: grug set RUN_DIR SETTING=VALUE...

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from grug.cli import run_dirs
 from grug.errors import EXIT_FINISHED, RunFailed
-from grug.rundir.ownership import live_owner
+from grug.rundir.lease import live_owner
 from grug.rundir.requests import ask
 
 USAGE = """\

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from grug.cli import arguments
 from grug.errors import EXIT_FINISHED, ConfigError
-from grug.launch.submission import Submission, submit
+from grug.launcher.submission import Submission, submit
 
 USAGE = """\
 usage: grug submit CONFIG [OVERRIDE...] --address URL [-- COMMAND...]

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from grug.config.kinds import Kind, defaults_of, fields_of
-from grug.config.resolved import plain
+from grug.config.parsing.kinds import Kind, defaults_of, fields_of
+from grug.config.serialization import plain
 from grug.config.units import ByteSize, Duration
 
 _NOUNS = {int: "whole number", float: "number", bool: "boolean", str: "text", Duration: "duration", ByteSize: "size"}

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
-from grug.config import hardware, placeholders
-from grug.config.environment import Layer
-from grug.config.mesh import mesh_problems
+from grug.config import hardware
+from grug.config.env import placeholders
+from grug.config.env.layers import Layer
+from grug.config.env.secrets import looks_secret
+from grug.config.hardware import mesh_problems
 from grug.config.nearest import suggest
 from grug.config.profiles import PROFILES
 from grug.config.resolved import Resolved
-from grug.config.secrets import looks_secret
 from grug.config.tree import COMMAND_LINE, DEFAULT
 
 MAX_WORKERS = 100_000

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from grug.config.environment import Layer
+from grug.config.env.layers import Layer
 from grug.config.loading import load
 from grug.config.nearest import nearest
-from grug.config.overrides import split_overrides
+from grug.config.parsing.overrides import split_overrides
 from grug.config.resolved import Resolved
 from grug.errors import ConfigError
 

@@ -5,17 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from grug.config import env_layers, hardware
+from grug.config import hardware
 from grug.config.checks import config_problems, config_warnings
-from grug.config.document import Node
-from grug.config.environment import EnvSetting, Layer
-from grug.config.kinds import defaults_of
-from grug.config.overrides import split_overrides
-from grug.config.reader import Reader, from_python
-from grug.config.resolved import Resolved, plain
+from grug.config.env import settings as env_settings
+from grug.config.env.layers import EnvSetting, Layer
+from grug.config.env.secrets import looks_secret
+from grug.config.parsing.document import Node
+from grug.config.parsing.kinds import defaults_of
+from grug.config.parsing.overrides import split_overrides
+from grug.config.parsing.reader import Reader, from_python
+from grug.config.parsing.sources import read_documents
+from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
-from grug.config.secrets import looks_secret
-from grug.config.sources import read_documents
+from grug.config.serialization import plain
 from grug.config.tree import COMMAND_LINE, CONFIG_OBJECT, DEFAULT, Leaf, Tree, leaves, merge, values
 from grug.config.units import ByteSize, Duration
 from grug.errors import ConfigError
@@ -60,7 +62,7 @@ def load_layers(
     typed: list[EnvSetting] = []
     for layer in _command_line(overrides, command, reader):
         tree = merge(tree, layer)
-        typed += env_layers.settings_of(layer, Layer.COMMAND_LINE, problems)
+        typed += env_settings.settings_of(layer, Layer.COMMAND_LINE, problems)
     tree = reader.complete(tree, reader.root, (), "config")
 
     from_shell = tree["env_from_shell"]
@@ -68,10 +70,10 @@ def load_layers(
         names = [*from_shell.value, *filter(looks_secret, stored.config.env_from_shell)]
         from_shell = replace(from_shell, value=list(dict.fromkeys(names)))
     missing = set(from_shell.value) - {setting.name for setting in settings if stored}
-    captured = env_layers.shell_settings(shell, missing, only_named=stored is not None)
-    problems += env_layers.value_problems(captured) + env_layers.value_problems(typed)
+    captured = env_settings.shell_settings(shell, missing, only_named=stored is not None)
+    problems += env_settings.value_problems(captured) + env_settings.value_problems(typed)
     jemalloc = tree["allocator"]["kind"].value == "jemalloc"
-    settled = env_layers.settle([*settings, *captured, *typed], from_shell, jemalloc=jemalloc, problems=problems)
+    settled = env_settings.settle([*settings, *captured, *typed], from_shell, jemalloc=jemalloc, problems=problems)
     tree = merge(tree | {"env": {}}, settled.tree)
     tree = merge(tree, {"run": {"dir": _run_dir(tree["run"])}, "mesh": _yielded_axes(tree["mesh"])})
     tree = merge(tree, {"cluster": _from_profile(tree["cluster"])})
@@ -107,8 +109,8 @@ def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[E
     tree = reader.layer(from_python(defaults_of(reader.schema), DEFAULT))
     if reader.problems:
         raise ConfigError(*reader.problems)
-    settings = env_layers.settings_of(tree, Layer.DEFAULT, reader.problems)
-    reader.problems += env_layers.value_problems(settings)
+    settings = env_settings.settings_of(tree, Layer.DEFAULT, reader.problems)
+    reader.problems += env_settings.value_problems(settings)
     documents = []
     for source in sources:
         if isinstance(source, LaunchConfig):
@@ -123,8 +125,8 @@ def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[E
         order = iter(listed)
         axes = [next(order) if axis in listed else axis for axis in tree["mesh"]]
         tree["mesh"] = {axis: tree["mesh"][axis] for axis in axes}
-        given = env_layers.settings_of(layer, Layer.CONFIG, reader.problems)
-        reader.problems += env_layers.value_problems(given)
+        given = env_settings.settings_of(layer, Layer.CONFIG, reader.problems)
+        reader.problems += env_settings.value_problems(given)
         settings += given
     return tree, settings
 

@@ -4,10 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from grug.errors import ConfigError
-
 if TYPE_CHECKING:
-    from grug.config.schema import LaunchConfig
+    pass
 
 GB, MiB, GiB = 10**9, 2**20, 2**30
 
@@ -52,7 +50,7 @@ _GPU = (
         "a rank otherwise waits for ever for a peer that never joins a collective",
     ),
 )
-_OVERLAP_LIMIT = "--xla_gpu_experimental_parallel_collective_overlap_limit"
+OVERLAP_LIMIT = "--xla_gpu_experimental_parallel_collective_overlap_limit"
 _GB200 = (
     *_GPU,
     Entry("JAX_ENABLE_PGLE", "false", "the step is then never profiled and compiled again in mid-run"),
@@ -61,10 +59,8 @@ _GB200 = (
     Entry("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75", "NCCL and CUDA's libraries allocate outside the pool"),
     Entry("XLA_FLAGS", "--xla_gpu_memory_limit_slop_factor=85", "the scheduler then spends less memory on overlap"),
     Entry("XLA_FLAGS", "--xla_gpu_enable_command_buffer=", "turns CUDA graphs off, as Marin's run on 704 GB200s does"),
-    Entry("XLA_FLAGS", f"{_OVERLAP_LIMIT}=4", "up to four collectives may then be in flight at once"),
+    Entry("XLA_FLAGS", f"{OVERLAP_LIMIT}=4", "up to four collectives may then be in flight at once"),
 )
-_RAGGED_OVERLAP = Entry("XLA_FLAGS", f"{_OVERLAP_LIMIT}=1", "ragged dispatch needs its collectives one at a time")
-_OFFLOAD_OVERLAP = Entry("XLA_FLAGS", f"{_OVERLAP_LIMIT}=1", "offloaded activations need collectives one at a time")
 _TPU = (Entry("JAX_PLATFORMS", "tpu,cpu", "a TPU backend that fails to start is then an error"),)
 
 
@@ -85,31 +81,3 @@ PROFILES = {
     "v5p": Profile("tpu", _tpu_with_vmem(50_000), 4, 95 * GiB, 448 * GB, ray_name="v5p", topology_axes=3),
     "v6e": Profile("tpu", _tpu_with_vmem(98_304), 4, 32 * GiB, 720 * GB, ray_name="v6e", topology_axes=2),
 }
-
-
-def uses_ragged_dispatch(config: "LaunchConfig") -> bool:
-    """It follows the config and not this machine, so that a laptop compiles the step that the cluster runs."""
-    model, cluster = config.trainer.model, config.cluster
-    if model.capacity_factor is not None or model.dropless_dispatch == "rounds":
-        return False
-    if model.dropless_dispatch == "auto":
-        return cluster.devices / cluster.slices <= cluster.profile.ragged_chips
-    # A larger slice may be forced, since a later libtpu may compile for it.
-    if not cluster.profile.ragged_chips:
-        raise ConfigError(
-            f"trainer.model.dropless_dispatch=ragged needs ragged collectives, which {cluster.accelerator} lacks. "
-            "Use auto or rounds."
-        )
-    return True
-
-
-def entries_for(config: "LaunchConfig") -> tuple[Entry, ...]:
-    """The profile's entries, as the built-in trainer's dispatch and offload need them."""
-    profile = config.cluster.profile
-    if config.run.command is not None:
-        return profile.entries
-    ragged = uses_ragged_dispatch(config)
-    if profile.platform != "gpu" or not (ragged or config.offload.activations):
-        return profile.entries
-    others = (entry for entry in profile.entries if not entry.value.startswith(_OVERLAP_LIMIT))
-    return (*others, _RAGGED_OVERLAP if ragged else _OFFLOAD_OVERLAP)

@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from grug.config.catalog import by_section, meaning_of, settings_of, type_text, value_text, values_of, written
-from grug.config.kinds import Kind, fields_of
-from grug.config.scalars import BOOLEANS, NUMBER
+from grug.config.parsing.kinds import Kind, fields_of
+from grug.config.parsing.scalars import BOOLEANS, NUMBER
 from grug.config.schema import LaunchConfig
 from grug.config.units import DURATION_PATTERN, SIZE_PATTERN, ByteSize, Duration
 

@@ -12,8 +12,8 @@ from grug.config.resolved import Resolved
 from grug.doctor.findings import Finding
 from grug.doctor.host import first_worker
 from grug.errors import GrugError
-from grug.launch.supervisor.devices import platform_warnings
-from grug.report.text import count
+from grug.supervisor.devices import platform_warnings
+from grug.text import count
 
 _SECONDS = 45
 _LISTING = "import jax, json; print('devices', json.dumps([[d.platform, d.device_kind] for d in jax.local_devices()]))"

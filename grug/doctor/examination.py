@@ -15,7 +15,7 @@ from grug.doctor import devices, host, port, storage
 from grug.doctor.findings import Finding, grouped
 from grug.doctor.nodes import Call, Patient, ask, ray_nodes, split, this_machine
 from grug.errors import GrugError
-from grug.protocol import Channel
+from grug.process.channel import Channel
 
 # The first call also waits for Ray to install the runtime environment.
 _FIRST_SECONDS = 120
@@ -118,7 +118,7 @@ def main() -> None:
     except KeyboardInterrupt:
         report = None
     if "ray" in sys.modules:
-        from grug.launch.ray_backend.visits import leave
+        from grug.backends.ray.probes import leave
 
         leave()
     owner.send(report)

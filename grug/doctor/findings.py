@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from grug.report.text import count
+from grug.text import count
 
 CHECKS = ("cluster", "versions", "allocator", "devices", "memory", "port", "storage", "save")
 _NAMES_SHOWN = 6

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import psutil
 
-from grug.config.environment import without_launching_shell
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
 from grug.config.units import size
@@ -19,8 +18,8 @@ from grug.errors import GrugError
 from grug.hostmem import allocator
 from grug.hostmem.forecast import Forecast, forecast
 from grug.hostmem.process import node_memory
-from grug.launch.plan import Seat, WorkerPlan, materialize
-from grug.report.text import allocator_text
+from grug.planning.plan import RankInfo, WorkerPlan, materialize, without_launching_shell
+from grug.text import allocator_text
 
 Versions = Mapping[str, str | None]
 
@@ -61,7 +60,7 @@ def first_worker(resolved: Resolved, gpus: str | None = None) -> WorkerPlan:
     """What rank 0 would be given on this node."""
     cluster = resolved.config.cluster
     env = without_launching_shell(os.environ, resolved) if cluster.on_this_machine else os.environ
-    return materialize(resolved, Seat(0, cluster.world_size, 0, 0, gpus=gpus), env)
+    return materialize(resolved, RankInfo(0, cluster.world_size, 0, 0, gpus=gpus), env)
 
 
 def check_allocator(resolved: Resolved) -> Finding:

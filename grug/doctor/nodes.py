@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grug.config.schema import ClusterConfig, LaunchConfig
+from grug.backends.ray import fitting
+from grug.config.schema import LaunchConfig
+from grug.config.sections.cluster import ClusterConfig
 from grug.doctor.findings import Finding
-from grug.launch.ray_backend import fitting
-from grug.report.text import count
+from grug.text import count
 
 Call = tuple[Any, ...]
 """A function and its arguments."""
@@ -39,9 +40,9 @@ def this_machine(cluster: ClusterConfig) -> tuple[list[Patient], Finding]:
 
 
 def ray_nodes(config: LaunchConfig, scratch: Path) -> tuple[list[Patient], Finding]:
-    from grug.launch.ray_backend.visits import visit_all
+    from grug.backends.ray.probes import probe_all_nodes
 
-    cluster, visits = config.cluster, visit_all(config, scratch)
+    cluster, visits = config.cluster, probe_all_nodes(config, scratch)
     nodes = [visit.node for visit in visits]
     large = fitting.large_enough(cluster, nodes)
     kind, hosts = cluster.profile.platform.upper(), Counter(visit.host for visit in visits)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from grug.doctor.findings import Finding, names_text
 from grug.errors import LaunchError
-from grug.launch.supervisor.supervisor import COORDINATOR_PORTS, reserve_port
+from grug.supervisor.supervisor import COORDINATOR_PORTS, reserve_port
 
 _SECONDS = 5
 _DIALS_AT_ONCE = 128

@@ -5,13 +5,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
+from grug.backends.ray.backend import DRIVER_VARIABLES
 from grug.config.resolved import Resolved
 from grug.errors import ConfigError, LaunchError
-from grug.launch.helper import Helper
-from grug.launch.ray_backend.backend import DRIVER_VARIABLES
-from grug.launch.scratch import make_scratch
-from grug.launch.stored import in_directory
-from grug.rundir.store import open_store
+from grug.process.scratch import make_scratch
+from grug.process.sidecar import Sidecar
+from grug.rundir.stored_config import in_directory
+from grug.storage import open_store
 
 _TIDY_SECONDS = 20
 
@@ -29,7 +29,7 @@ def examine(resolved: Resolved) -> dict[str, Any]:
             raise LaunchError("cluster.address needs Ray. Install 'ray[default]'.")
     resolved = in_directory(resolved, open_store(str(resolved.config.run.dir)).url)
     scratch = make_scratch()
-    helper = Helper("grug.doctor.examination", os.environ | DRIVER_VARIABLES, scratch)
+    helper = Sidecar("grug.doctor.examination", os.environ | DRIVER_VARIABLES, scratch)
     channel = helper.channel
     channel.send({"resolved": resolved.to_json(), "secrets": dict(resolved.secrets), "scratch": str(scratch)})
     with ThreadPoolExecutor(1) as reader:

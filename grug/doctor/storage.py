@@ -15,10 +15,10 @@ from grug.config.resolved import Resolved
 from grug.config.units import size
 from grug.doctor.findings import Finding
 from grug.errors import GrugError, StorageError
-from grug.launch.storage import open_directory
-from grug.report.text import clock
-from grug.rundir.store import Store, open_store
-from grug.rundir.store_base import DIRECT_BYTES, Source
+from grug.rundir.stored_config import open_directory
+from grug.storage import Store, open_store
+from grug.storage.base import DIRECT_BYTES, Source
+from grug.text import clock
 
 # As many as one worker's save writes at once.
 _FILES = 8

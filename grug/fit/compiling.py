@@ -9,8 +9,9 @@ import jax
 from jax.experimental.topologies import get_topology_desc
 
 from grug.config.resolved import Resolved
-from grug.config.schema import ClusterConfig, LaunchConfig
-from grug.protocol import Channel
+from grug.config.schema import LaunchConfig
+from grug.config.sections.cluster import ClusterConfig
+from grug.process.channel import Channel
 from grug.train.step import Training
 from grug.worker.runtime import build_mesh
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from grug.config.schema import LaunchConfig
-from grug.config.trainer import EXPERT_AXIS, ModelConfig
+from grug.config.sections.trainer import EXPERT_AXIS, ModelConfig
 from grug.shapes import ITEM_BYTES, compute_dtype_name, state_bytes, weights
 
 # As in grug.model, which cannot be imported without JAX.

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grug.errors import ConfigError, GrugError
-from grug.launch.helper import Helper
-from grug.launch.plan import Plan
+from grug.planning.plan import Plan
+from grug.process.sidecar import Sidecar
 
 _COMPILER_VARIABLES = ("XLA_", "JAX_", "LIBTPU_INIT_ARGS")
 _THIS_MACHINES_TPU = ("TPU_", "MEGASCALE_")
@@ -61,7 +61,7 @@ def compile_step(planned: Plan) -> Compiled:
         print("Compiling the training step, which takes minutes for a large model.", file=sys.stderr)
     scratch = tempfile.mkdtemp(prefix="grug-fit-")
     env = _environment(os.environ, planned.workers[0].env, scratch)
-    compiler = Helper("grug.fit.compiling", env, Path(scratch), kept_lines=_KEPT_LINES)
+    compiler = Sidecar("grug.fit.compiling", env, Path(scratch), kept_lines=_KEPT_LINES)
     with contextlib.closing(compiler.channel):
         compiler.channel.send(planned.resolved.to_json())
         answer = next(iter(compiler.channel), None)

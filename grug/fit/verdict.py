@@ -9,7 +9,7 @@ from grug.config.units import size
 from grug.errors import ConfigError
 from grug.fit.estimate import Item, estimate
 from grug.fit.tpu import compile_step
-from grug.launch.plan import Plan
+from grug.planning.plan import Plan
 
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _JAX_DEFAULT_FRACTION = 0.75

@@ -13,10 +13,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from grug.config.schema import AllocatorConfig
+from grug.config.sections.memory import AllocatorConfig
 from grug.errors import LaunchError
-
-SITE_FOLDER = Path(__file__).with_name("site")
+from grug.process import SITE_FOLDER
 
 _PROVEN_SETTINGS = ("dirty_decay_ms", "muzzy_decay_ms", "arenas", "background_thread")
 _OR_GO_WITHOUT = "or set allocator.kind=system to run without it."

@@ -1,7 +1,6 @@
 """Recognises running out of memory, and whose memory it was."""
 
 import re
-from pathlib import Path
 
 from grug.config.units import ByteSize
 
@@ -31,11 +30,3 @@ def requested_bytes(text: str) -> int | None:
         return int(ByteSize.parse(number + ("B" if unit in ("bytes", "B") else f"{unit[0]}iB")))
     except ValueError:
         return None
-
-
-def kernel_kills() -> int:
-    """How many processes the kernel has killed for memory since boot, in any cgroup."""
-    try:
-        return int(Path("/proc/vmstat").read_text().partition("\noom_kill ")[2].split()[0])
-    except (OSError, IndexError):
-        return 0

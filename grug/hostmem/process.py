@@ -49,3 +49,11 @@ def node_memory() -> int:
                     with contextlib.suppress(OSError, ValueError):
                         limits.append(int(Path(f"/sys/fs/cgroup/{controllers}/{folder}/{file}").read_text()))
     return min(limits)
+
+
+def kernel_kills() -> int:
+    """How many processes the kernel has killed for memory since boot, in any cgroup."""
+    try:
+        return int(Path("/proc/vmstat").read_text().partition("\noom_kill ")[2].split()[0])
+    except (OSError, IndexError):
+        return 0

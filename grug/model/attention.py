@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from grug.config.trainer import ModelConfig
+from grug.config.sections.trainer import ModelConfig
 from grug.model.blocks import map_rows, rms_norm
 from grug.model.parameters import Params
 

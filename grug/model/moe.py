@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from grug.config.trainer import ModelConfig
+from grug.config.sections.trainer import ModelConfig
 from grug.model.blocks import swiglu
 from grug.model.dispatch import capacity, ragged, rounds
 from grug.model.parameters import Params

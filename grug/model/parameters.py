@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from grug.config.trainer import ModelConfig
+from grug.config.sections.trainer import ModelConfig
 from grug.offload.memory import fetch
 from grug.shapes import Weight, weights, wide_axes
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from grug.config.trainer import ModelConfig
+from grug.config.sections.trainer import ModelConfig
 
 
 class Routes(NamedTuple):

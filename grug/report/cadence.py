@@ -8,7 +8,7 @@ from typing import Any
 
 from grug.config.units import Duration
 from grug.report.history import History, Span
-from grug.report.text import duration
+from grug.text import duration
 
 DEFAULT_FAILURE_EVERY = Duration(24 * 3600)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from grug.config.units import size
 from grug.report.history import History, Row, felt_seconds
-from grug.report.text import duration
+from grug.text import duration
 
 FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "steps": ("steps", "{:,}".format),

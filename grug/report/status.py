@@ -4,13 +4,13 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from grug.checkpoint import catalog
+from grug.checkpoint import manager
 from grug.config.units import size
 from grug.errors import GrugError
-from grug.report.text import allocator_text, count, ranks_text
 from grug.rundir.directory import RunDirectory
 from grug.rundir.jobs_api import ACTIVE, JobsApi
-from grug.rundir.ownership import live_owner
+from grug.rundir.lease import live_owner
+from grug.text import allocator_text, count, ranks_text
 
 LIVE_STATES = ("pending", "running")
 
@@ -44,7 +44,7 @@ def read_status(directory: RunDirectory) -> dict[str, Any]:
         status |= {"state": "pending", "workers": [], "failure": None}
     elif owner is None and status["state"] in LIVE_STATES and live_owner(directory) is None:
         status["state"] = "lost"
-    checkpoints = catalog.survey(directory, identity["id"], status.pop("committed", []))
+    checkpoints = manager.survey(directory, identity["id"], status.pop("committed", []))
     path = directory.store.path
     watched = [marker | {"permanent": False} for marker in status.pop("watched", [])]
     return status | {

@@ -10,8 +10,8 @@ from grug.report.comparison import compare_changes, comparison_rows
 from grug.report.history import History, Row, felt_seconds, read_history
 from grug.report.spending import LABELS, wall_seconds
 from grug.report.status import read_status, status_lines
-from grug.report.text import change_text, columns, count, duration
 from grug.rundir.directory import RunDirectory
+from grug.text import change_text, columns, count, duration
 
 
 def read_report(

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from grug.errors import ConfigError
-from grug.rundir.store import Store, open_store
+from grug.storage import Store, open_store
 
 FORMAT = 1
 

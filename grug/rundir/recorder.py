@@ -9,14 +9,14 @@ from typing import Any
 
 from grug.errors import StorageError
 from grug.rundir.directory import RunDirectory
-from grug.rundir.ownership import Deposed, Ownership
+from grug.rundir.lease import Deposed, Lease
 
 _STATUS_SECONDS = 1.0
 _EVENTS_SECONDS = 5.0
 
 
 class Recorder:
-    def __init__(self, directory: RunDirectory, ownership: Ownership, warn: Callable[[str], None]) -> None:
+    def __init__(self, directory: RunDirectory, ownership: Lease, warn: Callable[[str], None]) -> None:
         self._directory = directory
         self._ownership = ownership
         self._warn = warn

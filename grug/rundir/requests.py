@@ -14,7 +14,7 @@ from typing import Any
 
 from grug.errors import ConfigError, RunFailed, StorageError
 from grug.rundir.directory import RunDirectory, encode
-from grug.rundir.ownership import live_owner
+from grug.rundir.lease import live_owner
 
 _POLL_SECONDS = 0.5
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from grug.config.units import size
 from grug.errors import ConfigError
 from grug.report.history import History, Row, felt_seconds
-from grug.report.text import duration
+from grug.text import duration
 
 FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "total_seconds": ("total time", duration),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from grug.config.loading import load
 from grug.config.nearest import suggest
 from grug.config.resolved import Resolved
-from grug.config.schema import AllocatorConfig
+from grug.config.sections.memory import AllocatorConfig
 from grug.errors import ConfigError
 
 NO_SAVES = "no-saves"

@@ -10,8 +10,8 @@ from grug.report.html import charts
 from grug.report.html.axes import Axis
 from grug.report.html.markup import Markup, join, note, section, table, tag
 from grug.report.html.run import settings_section
-from grug.report.text import clock, columns, count, duration
 from grug.soak.figures import FIGURES
+from grug.text import clock, columns, count, duration
 
 _EXPLAINED = (
     "Each figure is the median of the repeats, with half their range. Memory is that of the highest rank, and what is "

@@ -6,10 +6,10 @@ from typing import Any
 from grug.errors import ConfigError
 from grug.report.history import Row
 from grug.rundir.directory import RunDirectory, encode
-from grug.rundir.store import Store, open_store
 from grug.soak.figures import spreads
 from grug.soak.policies import NO_SAVES
 from grug.soak.verdict import recommend
+from grug.storage import Store, open_store
 
 _FILE = "soak.json"
 _FORMAT = 1

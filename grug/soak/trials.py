@@ -11,16 +11,16 @@ from typing import Any
 from grug.config.loading import load
 from grug.config.resolved import Resolved
 from grug.errors import ConfigError, GrugError, RunFailed
-from grug.launch.launcher import run
-from grug.launch.unreached import unreached_settings
+from grug.launcher.launch import run
+from grug.planning.unused import unused_settings
 from grug.report.history import Row, felt_seconds, read_history
 from grug.report.status import read_status
-from grug.report.text import count, duration
 from grug.rundir.directory import RunDirectory
-from grug.rundir.store import Store, open_store
 from grug.soak import figures
 from grug.soak.policies import NO_SAVES, Policy
 from grug.soak.results import store_result
+from grug.storage import Store, open_store
+from grug.text import count, duration
 
 _FOR_EVERY_TRIAL = ("faults.max_restarts=0", "export.tensorboard=false", "export.wandb_project=null")
 _FOR_WORKERS = ("checkpoint.at_end=false", "faults.on_oom=raise")
@@ -87,7 +87,7 @@ def _check(resolved: Resolved) -> None:
 
 def _cadence_reaches(resolved: Resolved) -> bool:
     probe = load(resolved, ["checkpoint.every_steps=1", "checkpoint.every_time=1h"])
-    return not {"checkpoint.every_steps", "checkpoint.every_time"} <= set(unreached_settings(probe))
+    return not {"checkpoint.every_steps", "checkpoint.every_time"} <= set(unused_settings(probe))
 
 
 def _run_trial(resolved: Resolved, overrides: Sequence[str], store: Store, name: str) -> Row | None:

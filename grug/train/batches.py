@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from grug.config.trainer import DataConfig
+from grug.config.sections.trainer import DataConfig
 from grug.model.transformer import Batch
 from grug.train.corpus import Corpus
 from grug.train.order import window_at

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from grug.config.trainer import DataConfig
+from grug.config.sections.trainer import DataConfig
 from grug.errors import ConfigError
 from grug.train.documents import read_documents
 from grug.train.sources import Source, find_sources

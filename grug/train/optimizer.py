@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from grug.config.trainer import OptimizerConfig, TrainerConfig
+from grug.config.sections.trainer import OptimizerConfig, TrainerConfig
 from grug.model.parameters import Params
 from grug.offload.pieces import update_in_pieces
 from grug.shapes import weights

@@ -11,7 +11,7 @@ import optax
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from grug.config.profiles import uses_ragged_dispatch
+from grug.config.env.profiles import uses_ragged_dispatch
 from grug.config.schema import LaunchConfig
 from grug.model.parameters import Params, initial_params, initial_weight, param_specs
 from grug.model.routing import nudge_bias

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-from grug.config.trainer import BYTE_TOKENIZER, BYTE_VOCAB
+from grug.config.sections.trainer import BYTE_TOKENIZER, BYTE_VOCAB
 from grug.errors import ConfigError
 from grug.train.sources import filesystem_of, reading
 

@@ -9,8 +9,9 @@ import threading
 from collections.abc import Callable
 
 from grug.errors import EXIT_FAILED, LaunchError
-from grug.hostmem.allocator import SITE_FOLDER
-from grug.protocol import SUPERVISOR_SOCKET, Briefing, Channel, Join, Message
+from grug.process import SITE_FOLDER
+from grug.process.channel import Channel
+from grug.protocol import SUPERVISOR_SOCKET, Join, Message, WorkerSpec
 
 
 class Link:
@@ -26,7 +27,7 @@ class Link:
         self._handlers: dict[type[Message], Callable[..., None]] = {}
         self.send(Join(os.getpid()))
         briefing = Message.from_json(next(iter(self._channel)))
-        assert isinstance(briefing, Briefing)
+        assert isinstance(briefing, WorkerSpec)
         self.briefing = briefing
         threading.Thread(target=self._listen, name="grug-link", daemon=True).start()
 

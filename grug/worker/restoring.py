@@ -8,13 +8,14 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from grug.checkpoint import reader, tracked
-from grug.checkpoint.manifest import Damaged, read_manifest
+from grug.checkpoint import tracked
+from grug.checkpoint.arrays import reader
+from grug.checkpoint.arrays.manifest import Damaged, read_manifest
 from grug.config.schema import LaunchConfig
 from grug.protocol import Notice, Offer, WantCheckpoint
-from grug.rundir.store import Store, open_store
+from grug.storage import Store, open_store
+from grug.worker.abstract_state import describe
 from grug.worker.link import Link
-from grug.worker.tracing import describe
 
 _READS_AT_ONCE = 16
 

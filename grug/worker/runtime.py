@@ -13,7 +13,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from grug.config.hardware import device_order
-from grug.config.schema import ClusterConfig
+from grug.config.sections.cluster import ClusterConfig
 from grug.errors import LaunchError
 
 # The launcher's deadlines decide when a rank is too slow, and can say why. JAX's would only abort.

@@ -5,13 +5,13 @@ import threading
 import time
 from typing import Any
 
+from grug.checkpoint.arrays.manifest import Receipt
+from grug.checkpoint.arrays.writer import Writer
 from grug.checkpoint.catalog import Checkpoint
-from grug.checkpoint.manifest import Receipt
-from grug.checkpoint.writer import Writer
 from grug.config.schema import LaunchConfig
 from grug.hostmem.process import measure
 from grug.protocol import Busy, SaveEnded, SaveStarted, ShareSaved
-from grug.rundir.store import open_store
+from grug.storage import open_store
 from grug.worker.link import Link
 
 # A low estimate of how fast fresh pages come in. In a virtual machine each is a fault of its host too.

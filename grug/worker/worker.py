@@ -14,19 +14,21 @@ import numpy as np
 from jax.sharding import Mesh
 
 from grug.checkpoint.cadence import is_due, steps_until_due
-from grug.config.resolved import Resolved, plain, with_section, worker_config
+from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
+from grug.config.serialization import plain, with_section
 from grug.config.units import Duration
 from grug.errors import EXIT_STOPPED, ConfigError, RunFailed
 from grug.protocol import Cadence, Leaving, Notice, Ready, StepDone
 from grug.worker import restoring, runtime
 from grug.worker.abort import abort
 from grug.worker.activity import Activity
-from grug.worker.gate import Gate
-from grug.worker.glimpse import Glimpse
+from grug.worker.config import worker_config
 from grug.worker.link import Link
 from grug.worker.saving import Saver
+from grug.worker.step_barrier import StepBarrier
 from grug.worker.tracks import Track, Tracks
+from grug.worker.weak_state import WeakState
 
 State = TypeVar("State")
 
@@ -53,9 +55,9 @@ class Worker:
             )
         self.mesh = mesh if isinstance(mesh, Mesh) else mesh()
         self._saver = Saver(link, self.config, self.rank)
-        self._gate = Gate(link)
+        self._gate = StepBarrier(link)
         self._tracks = Tracks(link)
-        self._glimpse: Glimpse | None = None
+        self._glimpse: WeakState | None = None
         self._collector_was_on = gc.isenabled()
         if self.config.run.gc_every_steps is not None:
             # Imported modules are most of the heap and never garbage. Leaving them out makes a collection short.
@@ -196,7 +198,7 @@ class Worker:
             self._saver.check(state)
             self._tracks.encode()
         self._saver.expect(self._seconds_until_save(step, now - began), now - began)
-        self._glimpse = Glimpse(state)
+        self._glimpse = WeakState(state)
         if (every := self.config.run.gc_every_steps) and step % every == 0:
             gc.collect()
         return step < self._last_step and any(order.then_stop for order in ordered)

@@ -22,12 +22,12 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support.s3 import s3, s3_server  # noqa: F401
 
-from grug.checkpoint import grid, manifest, transfer
-from grug.checkpoint.manifest import Damaged, Receipt
-from grug.checkpoint.reader import read_extra, restore
-from grug.checkpoint.writer import Writer
+from grug.checkpoint.arrays import grid, manifest, transfer
+from grug.checkpoint.arrays.manifest import Damaged, Receipt
+from grug.checkpoint.arrays.reader import read_extra, restore
+from grug.checkpoint.arrays.writer import Writer
 from grug.errors import ConfigError, StorageError
-from grug.rundir.store import open_store
+from grug.storage import open_store
 
 MIB = 1 << 20
 Pair = collections.namedtuple("Pair", "left right")
@@ -390,7 +390,7 @@ def test_saves_and_restores_on_s3(s3, staging):  # noqa: F811
 
 
 def test_an_s3_outage_is_not_damage_and_holds_no_buffer(s3, monkeypatch, collector_off):  # noqa: F811
-    monkeypatch.setattr("grug.rundir.store_s3.PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr("grug.storage.s3.PATIENCE_SECONDS", 0.3)
     store = open_store(s3.url)
     with s3.outage():
         assert assert_released(store, monkeypatch, 1 << 30, StorageError)[1]
@@ -403,9 +403,9 @@ PROCESS = """
 import json, sys
 import jax, numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-from grug.checkpoint.reader import restore
-from grug.checkpoint.writer import Writer
-from grug.rundir.store import open_store
+from grug.checkpoint.arrays.reader import restore
+from grug.checkpoint.arrays.writer import Writer
+from grug.storage import open_store
 
 store, port, process = open_store(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 address = f"127.0.0.1:{port}"

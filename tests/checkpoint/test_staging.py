@@ -8,11 +8,11 @@ import pytest
 from support.harness import ALONE, loop
 
 import grug
-from grug.checkpoint import staging
+from grug.checkpoint.arrays import staging
+from grug.checkpoint.arrays.reader import restore
+from grug.checkpoint.arrays.writer import Writer
 from grug.checkpoint.cadence import steps_until_due
-from grug.checkpoint.reader import restore
-from grug.checkpoint.writer import Writer
-from grug.rundir.store import open_store
+from grug.storage import open_store
 
 MIB = 2**20
 

@@ -13,7 +13,7 @@ from support.cluster import Node, RayCluster
 from support.harness import LOCAL, eventually
 from support.s3 import Proxy, s3, s3_server  # noqa: F401
 
-from grug.rundir.store import open_store
+from grug.storage import open_store
 
 NO_RESTARTS = ["faults.max_restarts=0"]
 

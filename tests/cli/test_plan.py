@@ -8,7 +8,7 @@ import pytest
 
 from grug.cli.arguments import Arguments, parse
 from grug.cli.plan import main
-from grug.config.environment import is_captured
+from grug.config.env.layers import is_captured
 from grug.errors import ConfigError
 
 FLAGS = {"--json": False, "--rank": True}
@@ -80,7 +80,7 @@ def test_json_is_alone_on_stdout_and_nothing_is_created(capsys, tmp_path):
 
 def test_planning_imports_neither_jax_nor_ray_and_a_supervisor_imports_no_parser(request):
     script = """
-import sys, grug.launch.plan
+import sys, grug.planning.plan
 assert not {"draccus", "yaml", "fsspec"} & set(sys.modules)
 from grug.cli.plan import main
 main(["tiny"])

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from grug.config.environment import without_launching_shell
+from grug.config.env.secrets import looks_secret
 from grug.config.loading import load
 from grug.config.resolved import Resolved
-from grug.config.secrets import looks_secret
+from grug.planning.plan import without_launching_shell
 
 
 def reread(resolved):

@@ -7,9 +7,13 @@ from typing import Any
 import pytest
 
 from grug.config.loading import load
-from grug.config.resolved import Resolved, worker_config
-from grug.config.schema import AllocatorConfig, CheckpointConfig, LaunchConfig, RunConfig
+from grug.config.resolved import Resolved
+from grug.config.schema import LaunchConfig
+from grug.config.sections.checkpoint import CheckpointConfig
+from grug.config.sections.memory import AllocatorConfig
+from grug.config.sections.run import RunConfig
 from grug.config.units import Duration
+from grug.worker.config import worker_config
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from grug.config.env.placeholders import config_values
 from grug.config.loading import load
-from grug.config.placeholders import config_values
 from grug.config.units import Duration
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 from support.tpu import with_libtpu
 
+from grug.config.env.profiles import entries_for, uses_ragged_dispatch
 from grug.config.loading import load
-from grug.config.profiles import GB, PROFILES, GiB, entries_for, uses_ragged_dispatch
+from grug.config.profiles import GB, PROFILES, GiB
 from grug.errors import ConfigError
-from grug.launch.plan import plan
+from grug.planning.plan import plan
 
 DROPLESS = "trainer.model.capacity_factor=null"
 GB200 = ("cluster.accelerator=gb200", "cluster.nodes=1")

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from grug.cli import arguments
 from grug.cli.plan import render
 from grug.config.catalog import settings_of
+from grug.config.env.placeholders import config_values, has_placeholder
 from grug.config.loading import load
-from grug.config.placeholders import config_values, has_placeholder
+from grug.config.parsing.sources import presets
 from grug.config.schema import LaunchConfig
-from grug.config.sources import presets
 from grug.config.units import ByteSize, Duration
 from grug.errors import ConfigError
-from grug.launch.plan import plan
+from grug.planning.plan import plan
 
 quick = settings(
     max_examples=int(os.environ.get("CONFIG_EXAMPLES", 60)),

@@ -10,11 +10,11 @@ from support.harness import ROOT
 
 from grug.config.catalog import settings_of
 from grug.config.loading import load
+from grug.config.parsing.sources import presets
 from grug.config.reference import generated_files, json_schema
 from grug.config.schema import LaunchConfig
-from grug.config.sources import presets
 from grug.config.units import Duration
-from grug.launch.plan import plan
+from grug.planning.plan import plan
 
 
 @dataclass(frozen=True)

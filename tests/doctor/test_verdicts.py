@@ -7,7 +7,7 @@ from grug.doctor.findings import Finding, grouped, render
 from grug.doctor.host import judge_memory, judge_versions
 from grug.doctor.storage import Probe, estimate_save, judge_sharing
 from grug.hostmem.forecast import Forecast
-from grug.rundir.store_local import LocalStore
+from grug.storage.local import LocalStore
 
 GiB = 2**30
 USUAL = {"Python": "3.11.7", "Ray": "2.61.0", "JAX": "0.10.2", "jaxlib": "0.10.2"}

@@ -9,12 +9,12 @@ import sys
 import pytest
 
 from grug.cli.main import main
-from grug.config.environment import is_captured
+from grug.config.env.layers import is_captured
 from grug.config.loading import load
 from grug.config.profiles import PROFILES
 from grug.fit import estimate
 from grug.fit.verdict import check_fit
-from grug.launch.plan import plan
+from grug.planning.plan import plan
 from grug.shapes import state_bytes
 
 H100 = ["cluster.accelerator=h100", "mesh.expert=8"]

@@ -6,7 +6,7 @@ import sys
 import pytest
 from support.harness import LOCAL
 
-from grug.config.schema import AllocatorConfig
+from grug.config.sections.memory import AllocatorConfig
 from grug.errors import LaunchError
 from grug.hostmem import allocator
 

@@ -8,7 +8,7 @@ import pytest
 from support.harness import ROOT
 
 import grug
-from grug.launch.unreached import unreached_settings
+from grug.planning.unused import unused_settings
 
 RECIPE = str(ROOT / "launch" / "levanter.yaml")
 
@@ -65,4 +65,4 @@ def test_a_tpu_host_is_one_rank_and_a_trigger_can_be_off(tmp_path):
 
 @pytest.mark.parametrize("override", ["checkpoint.every_steps=5", "offload.optimizer=true", "mesh.expert=1"])
 def test_a_setting_that_levanter_lacks_is_named(override):
-    assert unreached_settings(grug.load(RECIPE, [override])) == [override.partition("=")[0]]
+    assert unused_settings(grug.load(RECIPE, [override])) == [override.partition("=")[0]]

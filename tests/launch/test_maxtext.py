@@ -10,9 +10,9 @@ import pytest
 from support.harness import ROOT
 
 import grug
-from grug.checkpoint.markers import find_markers
-from grug.launch.plan import Seat, materialize
-from grug.launch.unreached import unreached_settings
+from grug.checkpoint.watcher import find_markers
+from grug.planning.plan import RankInfo, materialize
+from grug.planning.unused import unused_settings
 
 RECIPE = str(ROOT / "launch/maxtext.yaml")
 SHIM = str(ROOT / "launch/maxtext_shim.py")
@@ -23,7 +23,7 @@ def worker_env(*overrides, rank=0):
     resolved = grug.load(RECIPE, ["run.dir=gs://bucket/moe", *overrides])
     cluster = resolved.config.cluster
     node, local = divmod(rank, cluster.ranks_per_node)
-    return materialize(resolved, Seat(rank, cluster.world_size, local, node, "head:4321"), {}).env
+    return materialize(resolved, RankInfo(rank, cluster.world_size, local, node, "head:4321"), {}).env
 
 
 def received(*overrides, rank=0):
@@ -75,7 +75,7 @@ def test_steps_cadence_and_offload_become_maxtexts_keys():
 def test_only_settings_that_maxtext_lacks_are_warned_about():
     lacking = ["checkpoint.every_time=1h", "checkpoint.keep_every_steps=40"]
     resolved = grug.load(RECIPE, ["run.seed=1", "checkpoint.keep_last=3", "offload.optimizer=true", *lacking])
-    assert sorted(unreached_settings(resolved)) == ["checkpoint.every_time", "checkpoint.keep_every_steps"]
+    assert sorted(unused_settings(resolved)) == ["checkpoint.every_time", "checkpoint.keep_every_steps"]
 
 
 def test_the_watch_follows_training_steps_and_committed_checkpoints(tmp_path):

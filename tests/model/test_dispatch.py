@@ -6,7 +6,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from support.meshes import mesh_of, run_once
 
-from grug.config.trainer import ModelConfig
+from grug.config.sections.trainer import ModelConfig
 from grug.model.blocks import gated
 from grug.model.dispatch import capacity, rounds
 from grug.model.routing import nudge_bias, route

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support.meshes import run_once
 
-from grug.config.trainer import ModelConfig
+from grug.config.sections.trainer import ModelConfig
 from grug.model.parameters import initial_params
 from grug.shapes import weights
 

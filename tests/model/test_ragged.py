@@ -9,8 +9,9 @@ from support.meshes import mesh_of, run_once
 from support.tpu import compile_step
 
 from grug.config.profiles import PROFILES
-from grug.config.schema import ClusterConfig, LaunchConfig
-from grug.config.trainer import DataConfig, ModelConfig, TrainerConfig
+from grug.config.schema import LaunchConfig
+from grug.config.sections.cluster import ClusterConfig
+from grug.config.sections.trainer import DataConfig, ModelConfig, TrainerConfig
 from grug.model.dispatch import ragged
 from grug.model.routing import Routes
 from grug.train.step import Training

@@ -11,7 +11,7 @@ import pytest
 from support.meshes import mesh_of, run_once
 
 from grug import shapes
-from grug.config.trainer import ModelConfig
+from grug.config.sections.trainer import ModelConfig
 from grug.model import blocks
 from grug.model.dispatch import capacity, packing
 from grug.model.transformer import Batch, Transformer

@@ -8,10 +8,10 @@ from support.harness import LOCAL, ROOT
 from support.meshes import mesh_of
 
 import grug
-from grug.checkpoint.reader import restore
-from grug.checkpoint.writer import Writer
-from grug.rundir.store import open_store
-from grug.worker.tracing import describe
+from grug.checkpoint.arrays.reader import restore
+from grug.checkpoint.arrays.writer import Writer
+from grug.storage import open_store
+from grug.worker.abstract_state import describe
 
 
 def rotary(length):

@@ -14,10 +14,11 @@ from support.meshes import mesh_of
 from support.tpu import step_memory
 
 import grug
-from grug.config.offload import OffloadConfig
-from grug.config.profiles import entries_for
-from grug.config.schema import ClusterConfig, LaunchConfig
-from grug.config.trainer import DataConfig, ModelConfig, TrainerConfig
+from grug.config.env.profiles import entries_for
+from grug.config.schema import LaunchConfig
+from grug.config.sections.cluster import ClusterConfig
+from grug.config.sections.memory import OffloadConfig
+from grug.config.sections.trainer import DataConfig, ModelConfig, TrainerConfig
 from grug.model.transformer import Batch
 from grug.offload import pieces
 from grug.shapes import state_bytes

@@ -8,7 +8,7 @@ from grug.report.cadence import suggest_cadence
 from grug.report.history import History, Span
 from grug.report.summary import read_report
 from grug.rundir.directory import RunDirectory
-from grug.rundir.store import open_store
+from grug.storage import open_store
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from support.namespaces import ISOLATED, can_isolate
 
 from grug.cli.main import main
 from grug.rundir.directory import RunDirectory
-from grug.rundir.store import open_store
+from grug.storage import open_store
 
 HOSTILE = '<img src=x onerror="alert(1)"></title></style><script>x</script>'
 # The page allows no script, so a page around it does the looking.

@@ -9,8 +9,8 @@ import orbax.checkpoint as ocp
 import pytest
 from support.harness import ROOT
 
-from grug.launch.stored import stored_config
 from grug.rundir.directory import RunDirectory
+from grug.rundir.stored_config import stored_config
 
 STORED = ROOT / "tests/data/format-1"
 KNOWN = json.loads((STORED / "known.json").read_text())

@@ -23,9 +23,9 @@ import psutil
 from support.harness import PATIENCE
 from support.namespaces import ISOLATED, can_isolate
 
-from grug.launch.process_tree import ProcessTree
-from grug.launch.scratch import make_scratch
-from grug.protocol import Channel
+from grug.process.channel import Channel
+from grug.process.scratch import make_scratch
+from grug.process.tree import ProcessTree
 
 _NODE_SCRIPT = str(Path(__file__).with_name("ray_node.py"))
 _PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

@@ -5,7 +5,7 @@ import random
 import grug
 from grug.config.live import with_live
 from grug.rundir.directory import RunDirectory, encode
-from grug.rundir.store import open_store
+from grug.storage import open_store
 
 RANKS, EXPERTS = 704, 384
 LEAKING_RANK, SLOW_RANK, SPIKE_STEP = 417, 88, 1234

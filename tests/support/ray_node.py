@@ -13,7 +13,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.core.generated.autoscaler_pb2 import DrainNodeReason
 
-from grug.protocol import Channel
+from grug.process.channel import Channel
 
 SYSTEM_CONFIG = {
     "prestart_worker_first_driver": False,

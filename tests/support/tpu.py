@@ -42,7 +42,7 @@ def analysed_step(preset, *overrides):
     from jax.sharding import Mesh
 
     import grug
-    from grug.config.mesh import mesh_sizes
+    from grug.config.hardware import mesh_sizes
     from grug.train.step import Training
 
     config = grug.load(preset, overrides).config
@@ -67,8 +67,9 @@ def compiled_step(accelerator, topology, expert, model):
     from jax.experimental.topologies import get_topology_desc
     from jax.sharding import Mesh
 
-    from grug.config.schema import ClusterConfig, LaunchConfig
-    from grug.config.trainer import DataConfig, ModelConfig, TrainerConfig
+    from grug.config.schema import LaunchConfig
+    from grug.config.sections.cluster import ClusterConfig
+    from grug.config.sections.trainer import DataConfig, ModelConfig, TrainerConfig
     from grug.train.step import Training
 
     devices = get_topology_desc(f"{accelerator}:{topology}", "tpu").devices

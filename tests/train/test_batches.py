@@ -4,7 +4,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from support.meshes import mesh_of
 
-from grug.config.trainer import DataConfig
+from grug.config.sections.trainer import DataConfig
 from grug.train.batches import Batches
 from grug.train.corpus import Corpus
 from grug.train.order import window_at

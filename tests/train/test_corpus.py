@@ -13,7 +13,7 @@ import pytest
 import tokenizers
 import zstandard
 
-from grug.config.trainer import DataConfig
+from grug.config.sections.trainer import DataConfig
 from grug.errors import ConfigError
 from grug.train import documents
 from grug.train.corpus import check, open_corpus

@@ -8,7 +8,7 @@ import pytest
 from support.meshes import mesh_of
 
 from grug.config.schema import LaunchConfig
-from grug.config.trainer import DataConfig, ModelConfig, OptimizerConfig, TrainerConfig
+from grug.config.sections.trainer import DataConfig, ModelConfig, OptimizerConfig, TrainerConfig
 from grug.errors import RunFailed
 from grug.train.compiler import QUICK_CPU_OPTIONS
 from grug.train.loop import train

@@ -1,6 +1,6 @@
 import pytest
 
-from grug.config.trainer import DataConfig, ModelConfig, OptimizerConfig, TrainerConfig
+from grug.config.sections.trainer import DataConfig, ModelConfig, OptimizerConfig, TrainerConfig
 
 MESH = {"data": 1, "expert": 4}
 

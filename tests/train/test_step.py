@@ -9,8 +9,9 @@ from jax.sharding import AbstractMesh
 from support.meshes import mesh_of, run_once
 
 import grug
-from grug.config.schema import ClusterConfig, LaunchConfig
-from grug.config.trainer import DataConfig, ModelConfig, OptimizerConfig, TrainerConfig
+from grug.config.schema import LaunchConfig
+from grug.config.sections.cluster import ClusterConfig
+from grug.config.sections.trainer import DataConfig, ModelConfig, OptimizerConfig, TrainerConfig
 from grug.shapes import parameter_counts, weights
 from grug.train import compiler
 from grug.train.optimizer import apply_gradients, initial_moments, learning_rate

@@ -6,8 +6,8 @@ from pathlib import Path
 import jax
 from support.harness import ALONE, LOCAL, loop
 
-from grug.checkpoint.reader import restore
-from grug.rundir.store import open_store
+from grug.checkpoint.arrays.reader import restore
+from grug.storage import open_store
 
 NO_STEP_CADENCE = ["checkpoint.every_steps=null", "run.steps=100000"]
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from grug.config.trainer import EXPERT_AXIS
+from grug.config.sections.trainer import EXPERT_AXIS
 from grug.model.routing import Routes
 from grug.shapes import wide_axes
 

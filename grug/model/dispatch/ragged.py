@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from grug.config.trainer import EXPERT_AXIS
+from grug.config.sections.trainer import EXPERT_AXIS
 from grug.model.blocks import Weights, gated
 from grug.model.dispatch.exchange import largest_anywhere, take
 from grug.model.dispatch.rounds import ROUND_FACTOR

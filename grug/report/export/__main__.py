@@ -1,4 +1,4 @@
-"""The process that `grug.launch.export` starts. It reads events from a socket, and answers with any warnings."""
+"""The process that `grug.launcher.metrics` starts. It reads events from a socket, and answers with any warnings."""
 
 import socket
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from grug.protocol import Channel
+from grug.process.channel import Channel
 from grug.report.export.scalars import scalars
 from grug.report.history import first_step
 

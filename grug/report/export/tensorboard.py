@@ -11,7 +11,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from grug.errors import StorageError
-from grug.rundir.store import open_store
+from grug.storage import open_store
 
 # Files get longer as a launch goes on, so that a long run does not leave TensorBoard thousands a day.
 _SHARE_OF_ELAPSED = 1 / 20

@@ -15,8 +15,8 @@ from grug.report.html.timeline import Timeline
 from grug.report.spending import LABELS
 from grug.report.status import allocator_lines, progress_line
 from grug.report.summary import figure_lines, numbers
-from grug.report.text import change_text, duration
 from grug.rundir.directory import RunDirectory
+from grug.text import change_text, duration
 
 _RANKS_LISTED = 5
 _FAILURES_LISTED = 20

@@ -9,7 +9,7 @@ from grug.report.html import charts
 from grug.report.html.axes import Axis, Marks
 from grug.report.html.charts import Series
 from grug.report.html.markup import Markup, note, section
-from grug.report.text import change_text, clock, duration
+from grug.text import change_text, clock, duration
 
 _MOST_RANKS_AS_LINES = 4
 _COLOURS = (0, 1, 6, 7)

@@ -1,0 +1,1 @@
+"""Where supervisors run: on this machine, or on Ray."""

@@ -1,0 +1,30 @@
+"""What the launcher needs from a backend."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from grug.config.resolved import Resolved
+from grug.protocol import Envelope
+
+
+class Backend(Protocol):
+    """Answers `Place` with `Placed`, and carries every other message to and from the supervisors."""
+
+    def send(self, envelope: Envelope) -> None: ...
+
+    def reopen(self) -> None:
+        """Start again, after the backend has reported itself `Lost`."""
+
+    def close(self) -> None:
+        """Return once nothing that this backend started is left."""
+
+
+def open_backend(resolved: Resolved, receive: Callable[[Envelope], None]) -> Backend:
+    if resolved.config.cluster.backend == "local":
+        from grug.backends.local import LocalBackend
+
+        return LocalBackend(resolved.config.cluster, receive)
+
+    from grug.backends.ray.backend import RayBackend
+
+    return RayBackend(resolved, receive)

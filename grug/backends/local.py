@@ -1,0 +1,28 @@
+"""Supervisors on this machine, inside the launcher's own process."""
+
+import socket
+from collections.abc import Callable
+
+from grug.config.sections.cluster import ClusterConfig
+from grug.protocol import EVERY_RANK, Envelope, Place, Placed
+from grug.supervisor import Supervisor
+
+
+class LocalBackend:
+    def __init__(self, cluster: ClusterConfig, receive: Callable[[Envelope], None]) -> None:
+        self._receive = receive
+        self._supervisors = [Supervisor(receive) for _ in range(cluster.world_size)]
+
+    def send(self, envelope: Envelope) -> None:
+        if isinstance(envelope.message, Place):
+            self._receive(envelope._replace(message=Placed([{"host": socket.gethostname(), "address": "127.0.0.1"}])))
+            return
+        for rank in range(len(self._supervisors)) if envelope.rank == EVERY_RANK else [envelope.rank]:
+            self._supervisors[rank].deliver(envelope._replace(rank=rank))
+
+    def reopen(self) -> None:
+        """It lives in the launcher's own process, so it is never lost."""
+
+    def close(self) -> None:
+        for supervisor in self._supervisors:
+            supervisor.close()

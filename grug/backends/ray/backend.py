@@ -1,0 +1,87 @@
+"""The launcher's side of the Ray backend.
+
+Ray's driver runs in a process of its own, under a keeper. So the launcher keeps its signal handlers and its
+environment, outlives a driver that Ray aborts, and a private Ray dies with it however it ends.
+"""
+
+import importlib.util
+import os
+import secrets
+import site
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from grug.config.resolved import Resolved
+from grug.errors import LaunchError
+from grug.process.scratch import make_scratch
+from grug.process.sidecar import Sidecar
+from grug.protocol import EVERY_ATTEMPT, EVERY_RANK, Envelope, Lost
+
+DRIVER_VARIABLES = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_RELEASE_SECONDS = 20
+
+
+class RayBackend:
+    def __init__(self, resolved: Resolved, receive: Callable[[Envelope], None]) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise LaunchError("cluster.backend=ray needs Ray. Install 'ray[default]', or set cluster.backend=local.")
+        self._receive = receive
+        self._private = resolved.config.cluster.on_this_machine
+        self._resolved = resolved
+        self._open()
+
+    def _open(self) -> None:
+        self._closing = False
+        scratch = make_scratch()
+        env = os.environ | DRIVER_VARIABLES
+        if self._private:
+            env = _private_environment(env, scratch)
+        self._driver = Sidecar("grug.backends.ray.driver", env, scratch)
+        self._channel = self._driver.channel
+        self._channel.send({"resolved": self._resolved.to_json(), "scratch": str(scratch)})
+        self._relay = threading.Thread(target=self._read_batches, name="grug-ray", daemon=True)
+        self._relay.start()
+
+    def send(self, envelope: Envelope) -> None:
+        self._channel.send(envelope.to_json())
+
+    def reopen(self) -> None:
+        self.close()
+        self._open()
+
+    def close(self) -> None:
+        self._closing = True
+        if not self._private:
+            # On a shared cluster the driver first hands back what it holds.
+            self._channel.send(None)
+            self._relay.join(_RELEASE_SECONDS)
+        self._driver.kill()
+        self._relay.join()
+        self._channel.close()
+
+    def _read_batches(self) -> None:
+        for batch in self._channel:
+            for data in batch:
+                self._receive(Envelope.from_json(data))
+        if self._closing:
+            return
+        reason = "\n  ".join(["the connection to Ray ended. Its driver's last lines:", *self._driver.last_lines()])
+        self._receive(Envelope(EVERY_ATTEMPT, EVERY_RANK, Lost(reason)))
+
+
+def _private_environment(env: dict[str, str], scratch: Path) -> dict[str, str]:
+    """Keeps a private Ray on loopback, away from cloud metadata services, and closed to other users."""
+    # A head node asks the metadata services which cloud it is in, unless this file is in its home.
+    (scratch / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    unwanted = ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH", "RAY_JOB_CONFIG_JSON_ENV_VAR", "LD_PRELOAD", "MALLOC_CONF")
+    return {name: value for name, value in env.items() if name not in unwanted} | {
+        "HOME": str(scratch),
+        # Supervisors write logs, so they take back the real home, with its storage credentials.
+        "GRUG_REAL_HOME": str(Path.home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "no_grpc_proxy": "127.0.0.1,localhost",
+    }

@@ -1,0 +1,39 @@
+"""What the Ray cluster has, and whether it is growing."""
+
+import contextlib
+import json
+
+import ray
+from ray._private import state
+from ray.experimental import internal_kv
+
+from grug.backends.ray.fitting import Node
+
+
+def live_nodes() -> list[Node]:
+    """Those that can take work."""
+    free, leaving = state.available_resources_per_node(), draining()
+    return [
+        Node(node["NodeManagerAddress"], node["Resources"], free.get(node["NodeID"], {}), node["Labels"])
+        for node in ray.nodes()
+        if node["Alive"] and node["NodeID"] not in leaving
+    ]
+
+
+def draining() -> set[str]:
+    """The ids of nodes that have had notice of preemption."""
+    return set(state.state.get_draining_nodes())
+
+
+def is_growing() -> bool:
+    """Whether an autoscaler, of either generation, is trying to add nodes. Without one these calls fail."""
+    with contextlib.suppress(Exception):
+        from ray.autoscaler.v2.sdk import get_cluster_status
+
+        status = get_cluster_status(ray.get_runtime_context().gcs_address, timeout=5)
+        if status.pending_nodes or status.pending_launches or status.failed_launches:
+            return True
+    with contextlib.suppress(Exception):
+        report = json.loads(internal_kv._internal_kv_get("__autoscaling_status"))["autoscaler_report"]
+        return bool(report["pending_nodes"] or report["pending_launches"])
+    return False

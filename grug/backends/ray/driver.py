@@ -1,0 +1,156 @@
+"""Ray's driver: places the gang, and relays batches of messages between the launcher and the actors."""
+
+import contextlib
+import os
+import queue
+import re
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from grug.backends.ray import cluster_state
+from grug.backends.ray.connection import connect
+from grug.backends.ray.placement import Placement, PlacementTimeout, place
+from grug.config.resolved import Resolved
+from grug.errors import ConfigError, GrugError
+from grug.process.channel import Channel
+from grug.protocol import EVERY_RANK, Envelope, Failed, Lost, Message, Place, Placed, Preempted, Waiting
+
+_DRAIN_POLL_SECONDS = 1.0
+# Ray's own ids come before the cause, and a dump of its object store comes after it.
+_BESIDE_THE_POINT = re.compile(
+    r"The actor died unexpectedly before finishing this task\."
+    r"|^\s*(class_name|actor_id|pid|namespace|ip): \S+$|(, ID|Node Id): [0-9a-f]+|Object store memory usage:.*",
+    re.MULTILINE | re.DOTALL,
+)
+
+
+class Driver:
+    """All of its state belongs to one thread, which runs the tasks that the others queue."""
+
+    def __init__(self, launcher: Channel, resolved: Resolved, scratch: Path) -> None:
+        self._launcher = launcher
+        self._resolved = resolved
+        self._cluster = resolved.config.cluster
+        self._scratch = scratch
+        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._placement: Placement | None = None
+        self._broken = False
+        self._attempt = 0
+        # An actor's calls may run in any order, so each has one delivery under way, and the rest wait here.
+        self._backlog: dict[int, list[Any]] = {}
+
+    def serve(self) -> None:
+        threading.Thread(target=self._read_orders, daemon=True).start()
+        while True:
+            self._tasks.get()()
+
+    def _read_orders(self) -> None:
+        for data in self._launcher:
+            if data is None:
+                break
+            self._tasks.put(partial(self._obey, Envelope.from_json(data)))
+        # Ray takes back the placement group and the actors of a driver that disconnects.
+        ray.shutdown()
+        os._exit(0)
+
+    def _tell(self, message: Message, rank: int = EVERY_RANK) -> None:
+        self._launcher.send([Envelope(self._attempt, rank, message).to_json()])
+
+    def _obey(self, order: Envelope) -> None:
+        if isinstance(order.message, Place):
+            self._attempt = order.attempt
+            self._place(order.message.afresh)
+        elif self._placement is not None:
+            for rank in range(self._cluster.world_size) if order.rank == EVERY_RANK else [order.rank]:
+                idle = rank not in self._backlog
+                self._backlog.setdefault(rank, []).append(order._replace(rank=rank).to_json())
+                if idle:
+                    self._deliver(rank)
+
+    def _place(self, afresh: bool) -> None:
+        placed_before = self._placement is not None
+        try:
+            if self._placement is None:
+                connect(self._resolved.config, self._scratch)
+                threading.Thread(target=self._keep_looking_for_drains, daemon=True).start()
+            elif afresh or self._broken or self._draining_nodes(cluster_state.draining()):
+                self._placement.release()
+                self._placement, self._broken, self._backlog = None, False, {}
+            if self._placement is None:
+                patience = PlacementTimeout(
+                    self._resolved, lambda why: self._tell(Waiting(why)), placed_before=placed_before
+                )
+                self._placement = place(self._resolved, patience)
+                for rank in range(self._cluster.world_size):
+                    self._collect(rank)
+        except (GrugError, ray.exceptions.RayError) as error:
+            self._tell(Failed("config" if isinstance(error, ConfigError) else "launch", str(error)))
+        else:
+            self._tell(Placed(self._placement.nodes, self._placement.warnings))
+
+    def _draining_nodes(self, ids: set[str]) -> list[str]:
+        return [node["host"] for node in self._placement.nodes if node["id"] in ids] if self._placement else []
+
+    def _keep_looking_for_drains(self) -> None:
+        def warn(ids: set[str]) -> None:
+            if hosts := self._draining_nodes(ids):
+                self._tell(Preempted(f"Ray is draining {', '.join(hosts)}"))
+
+        while True:
+            time.sleep(_DRAIN_POLL_SECONDS)
+            with contextlib.suppress(ray.exceptions.RayError):
+                if ids := cluster_state.draining():
+                    self._tasks.put(partial(warn, ids))
+
+    def _deliver(self, rank: int) -> None:
+        if batch := self._backlog.pop(rank):
+            self._backlog[rank] = []
+            self._call(rank, "deliver", batch, then=lambda _: self._deliver(rank))
+
+    def _collect(self, rank: int) -> None:
+        def relay(batch: list[Any]) -> None:
+            self._collect(rank)
+            self._launcher.send(batch)
+
+        self._call(rank, "collect", then=relay)
+
+    def _call(self, rank: int, method: str, *arguments: Any, then: Callable[[Any], None]) -> None:
+        placement = self._placement
+        assert placement is not None
+
+        def finish(future: Future[Any]) -> None:
+            if placement is not self._placement:
+                return
+            if error := future.exception():
+                self._broken = True
+                self._tell(Lost(_gist(error)), rank)
+            else:
+                then(future.result())
+
+        # Callbacks cost the same for any number of actors, where each ray.wait would scan them all.
+        call = getattr(placement.actors[rank], method).remote(*arguments)
+        call.future().add_done_callback(lambda future: self._tasks.put(partial(finish, future)))
+
+
+def _gist(error: BaseException) -> str:
+    return " ".join((_BESIDE_THE_POINT.sub("", str(error)).strip() or str(error)).split())[:600]
+
+
+def main() -> None:
+    launcher = Channel(socket.socket(fileno=int(sys.argv[1])))
+    os.set_inheritable(int(sys.argv[1]), False)
+    order = next(iter(launcher))
+    Driver(launcher, Resolved.from_json(order["resolved"]), Path(order["scratch"])).serve()
+
+
+if __name__ == "__main__":
+    main()

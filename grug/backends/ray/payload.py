@@ -1,0 +1,50 @@
+"""What a submitter hands to the launcher inside a Ray job.
+
+Ray shows a job's entrypoint, metadata and environment, and unpacks its packages on every node. So secrets travel
+as two random halves, one in the package and one in the environment, and neither place holds a value.
+"""
+
+import importlib.util
+import json
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grug.config.resolved import Resolved
+
+_PACKAGE = "_grug_parcel"
+_PAD = "GRUG_PARCEL_PAD"
+
+
+@dataclass(frozen=True)
+class JobPayload:
+    resolved: Resolved
+    origin: dict[str, Any]
+    """Where the run was typed: stored with the launch."""
+    run_id: str | None
+    """The run that the submitter sees in run.dir, if it sees that directory."""
+
+    def pack(self, scratch: Path) -> tuple[str, dict[str, str]]:
+        """The Python package to ship, and the variables that the job needs to open it."""
+        values = json.dumps(dict(self.resolved.secrets)).encode()
+        pad = secrets.token_bytes(len(values))
+        content = vars(self) | {"resolved": self.resolved.to_json(), "half": _xor(values, pad).hex()}
+        folder = scratch / _PACKAGE
+        folder.mkdir()
+        (folder / "__init__.py").touch()
+        (folder / "parcel.json").write_text(json.dumps(content))
+        return str(folder), {_PAD: pad.hex()}
+
+    @staticmethod
+    def unpack() -> "JobPayload":
+        package = importlib.util.find_spec(_PACKAGE)
+        assert package is not None and package.origin is not None
+        content = json.loads(Path(package.origin).with_name("parcel.json").read_text())
+        values = json.loads(_xor(bytes.fromhex(content["half"]), bytes.fromhex(os.environ.pop(_PAD))))
+        return JobPayload(Resolved.from_json(content["resolved"], secrets=values), content["origin"], content["run_id"])
+
+
+def _xor(data: bytes, pad: bytes) -> bytes:
+    return bytes(a ^ b for a, b in zip(data, pad, strict=True))

@@ -1,0 +1,146 @@
+"""grug's own records within a checkpoint. docs/checkpoint-format.md describes them. No JAX here."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fastcrc import crc32
+
+from grug.checkpoint.arrays.grid import Box, Shape, cell_number
+from grug.errors import ConfigError, GrugError
+from grug.storage import Store
+
+FORMAT = 1
+MANIFEST = "_grug/manifest.json"
+CHECKSUM_BYTES = 4
+
+Kind = Literal["jax", "numpy", "numpy_scalar", "python"]
+
+
+class Damaged(GrugError):
+    """Storage answered, and a file of the checkpoint is missing or is not what was written."""
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """One process's share of a save is durable."""
+
+    bytes: int
+    non_finite: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One stored array. A PRNG key is stored as its data, so `shape` includes the key's own axes."""
+
+    path: str
+    folder: str
+    kind: Kind
+    dtype: str
+    shape: Shape
+    weak: bool
+    key_impl: str | None
+    chunk: Shape
+    shard: Shape
+    # For each shard, the processes that take turns at writing its chunks.
+    writers: tuple[tuple[int, ...], ...]
+    # For each dimension, the mesh axes that it was split over. None if the array was not on a mesh.
+    axes: tuple[tuple[str, ...], ...] | None
+
+    def chunk_file(self, chunk: Box) -> str:
+        position = (str(start // step) for start, step in zip(chunk.start, self.chunk, strict=True))
+        return ".".join((f"{self.folder}/c", *position))
+
+    def writer(self, chunk: Box) -> int:
+        writers = self.writers[cell_number(chunk.start, self.shard, self.shape)]
+        inside = tuple(start % step for start, step in zip(chunk.start, self.shard, strict=True))
+        return writers[cell_number(inside, self.chunk, self.shard) % len(writers)]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    world_size: int
+    leaves: tuple[Leaf, ...]
+    # The checksum of each file that only other readers need.
+    files: dict[str, int]
+
+
+def checksum(data: Any, so_far: int = 0) -> int:
+    """CRC-32C of any buffer, without a copy and without holding the GIL."""
+    return crc32.iscsi(data, so_far)
+
+
+def checksums_file(process: int) -> str:
+    return f"_grug/checksums/{process}.json"
+
+
+def extra_file(rank: int) -> str:
+    return f"_grug/extra/{rank}"
+
+
+def damaged(store: Store, key: str, file: str, fault: str) -> Damaged:
+    return Damaged(f"{store.path(f'{key}/{file}')} {fault}. Put back a copy of it, or use another checkpoint.")
+
+
+def seal(content: Any) -> bytes:
+    """JSON that carries the checksum of its own content."""
+    return _envelope(json.dumps(content, separators=(",", ":")).encode())
+
+
+def read_sealed(store: Store, key: str, file: str) -> Any:
+    data = read_required(store, key, file)
+    content = data[len(_envelope(b"")) - 2 : -2]
+    if data != _envelope(content):
+        raise damaged(store, key, file, "fails its checksum")
+    return json.loads(content)
+
+
+def read_required(store: Store, key: str, file: str) -> bytes:
+    data = store.read(f"{key}/{file}")
+    if data is None:
+        raise damaged(store, key, file, "is missing")
+    return data
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    leaves = [vars(leaf) for leaf in manifest.leaves]
+    return seal({"format": FORMAT, "world_size": manifest.world_size, "files": manifest.files, "leaves": leaves})
+
+
+def read_manifest(store: Store, key: str) -> Manifest:
+    content = read_sealed(store, key, MANIFEST)
+    if "format" not in content:
+        raise damaged(store, key, MANIFEST, "holds another file's content")
+    if content["format"] != FORMAT:
+        raise ConfigError(
+            f"{store.path(key)} has checkpoint format {content['format']}, and this grug reads {FORMAT}. Upgrade grug."
+        )
+    names = [field.name for field in dataclasses.fields(Leaf)]
+    leaves = tuple(Leaf(**{name: _frozen(leaf[name]) for name in names}) for leaf in content["leaves"])
+    return Manifest(content["world_size"], leaves, content["files"])
+
+
+def encode_extra(extra: bytes | None) -> bytes:
+    """Every rank writes this file, so that a lost one differs from a rank that had no state."""
+    body = b"\0" if extra is None else b"\1" + extra
+    return body + checksum(body).to_bytes(CHECKSUM_BYTES, "little")
+
+
+def read_extra(store: Store, key: str, rank: int) -> bytes | None:
+    """The opaque state that a rank saved. None if it gave none, or if the save had fewer ranks."""
+    if rank >= read_manifest(store, key).world_size:
+        return None
+    data = read_required(store, key, extra_file(rank))
+    extra = data[1:-CHECKSUM_BYTES] if data.startswith(b"\1") else None
+    if data != encode_extra(extra):
+        raise damaged(store, key, extra_file(rank), "fails its checksum")
+    return extra
+
+
+def _envelope(content: bytes) -> bytes:
+    return b'{"crc32c":"%08x","content":%b}\n' % (checksum(content), content)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

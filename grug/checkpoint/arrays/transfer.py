@@ -1,0 +1,112 @@
+"""Moving parts of arrays between devices and host buffers, without leaving copies behind."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.compute_on import compute_on
+from jax.sharding import Sharding, SingleDeviceSharding
+
+from grug.checkpoint.arrays.grid import Box, Shape
+from grug.checkpoint.arrays.staging import aligned, staging_buffer
+
+Array = jax.Array | np.ndarray
+
+_SCAN_BYTES = 2 << 20
+# The bits of positive infinity. Any larger magnitude is a NaN.
+_INFINITY = {np.dtype(jnp.bfloat16): 0x7F80, np.dtype(np.float16): 0x7C00}
+
+
+def as_bytes(array: np.ndarray) -> memoryview:
+    """The memory of a contiguous array."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Parts of a contiguous array that stay in the processor's cache from one pass over them to the next."""
+    flat, step = array.reshape(-1), _SCAN_BYTES // array.itemsize
+    return (flat[start : start + step] for start in range(0, flat.size, step))
+
+
+def is_finite(block: np.ndarray) -> bool:
+    if infinity := _INFINITY.get(block.dtype):
+        # numpy vectorises integer maxima, and not isfinite of 16-bit floats. One view sees each sign.
+        return bool(block.view(np.int16).max() < infinity and block.view(np.uint16).max() < infinity + 0x8000)
+    return not jnp.issubdtype(block.dtype, jnp.inexact) or bool(np.isfinite(block).all())
+
+
+def is_host_memory(sharding: Sharding) -> bool:
+    return sharding.memory_kind in ("pinned_host", "unpinned_host")
+
+
+def copies_made(source: Array) -> int:
+    """How many host copies of a part exist at once while `copy_out` runs."""
+    if _is_viewable(source):
+        return 1
+    # A slice in host memory, numpy's copy of that, and the result.
+    return 3 if isinstance(source, jax.Array) and is_host_memory(source.sharding) else 2
+
+
+def copy_out(source: Array, box: Box, allocate: Callable[[int], np.ndarray] = staging_buffer) -> np.ndarray:
+    """A contiguous copy of part of a single-device array. It shares nothing with the source."""
+    if isinstance(source, np.ndarray):
+        part = source[box.index]
+    else:
+        with jax.transfer_guard("allow"):
+            # An array keeps its host value for good once asked for it, so only a throwaway handle is asked.
+            handle = jax.make_array_from_single_device_arrays(source.shape, source.sharding, [source])
+            if _is_viewable(source) or box.shape == source.shape:
+                part = np.asarray(handle)[box.index]
+            else:
+                start = jax.device_put(np.array(box.start, np.uint32), source.sharding)
+                part = np.asarray(_slicer(source.sharding, box.shape)(handle, start))
+    copy = allocate(box.size * part.itemsize).view(part.dtype.newbyteorder("=")).reshape(box.shape)
+    np.copyto(copy, part)
+    return copy
+
+
+def landing_buffer(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """A host buffer that device_put copies.
+
+    On CPU, JAX adopts a well-aligned buffer instead. It cannot donate what it has adopted, so the
+    first step after a restore would hold the state twice.
+    """
+    return aligned(math.prod(shape) * dtype.itemsize, 64, min(dtype.itemsize, 8)).view(dtype).reshape(shape)
+
+
+def blank(shape: Shape, dtype: np.dtype, device: Any) -> jax.Array:
+    return jax.jit(_zeros, static_argnums=(0, 1), out_shardings=SingleDeviceSharding(device))(shape, dtype)
+
+
+def paste(target: jax.Array, part: np.ndarray, start: Shape) -> jax.Array:
+    """Overwrite part of a single-device array in place. The target is donated."""
+    return _paste(target, *jax.device_put((part, np.array(start, np.uint32)), target.sharding)).block_until_ready()
+
+
+def _is_viewable(source: Array) -> bool:
+    if isinstance(source, np.ndarray):
+        return True
+    is_packed = jax.dtypes.itemsize_bits(source.dtype) < 8 and source.dtype != np.bool_
+    return next(iter(source.devices())).platform == "cpu" and not is_packed
+
+
+@functools.lru_cache(maxsize=1024)
+def _slicer(sharding: Sharding, shape: Shape) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    def cut(array: jax.Array, start: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice(array, list(start), shape)
+
+    # Offloaded state is cut by the host's own processor, so it never visits the device.
+    return jax.jit(compute_on("device_host")(jax.jit(cut)) if is_host_memory(sharding) else cut, out_shardings=sharding)
+
+
+def _zeros(shape: Shape, dtype: np.dtype) -> jax.Array:
+    return jnp.zeros(shape, dtype)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _paste(target: jax.Array, part: jax.Array, start: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice(target, part, list(start))

@@ -1,0 +1,256 @@
+"""Save one process's share of a pytree: copy it off the device, then write it in the background."""
+
+import os
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from grug.checkpoint.arrays import manifest, transfer
+from grug.checkpoint.arrays.interop import Entry, interop_files
+from grug.checkpoint.arrays.manifest import CHECKSUM_BYTES, Leaf, Manifest, Receipt, checksum
+from grug.checkpoint.arrays.share import Chunk, plan_share
+from grug.checkpoint.arrays.staging import BufferPool
+from grug.errors import GrugError
+from grug.storage import Store
+
+# A few threads fill the memory bus. Writers mostly wait for storage, so there are more of them.
+_COPY_THREADS = min(8, os.cpu_count() or 1)
+_WRITE_THREADS = 8
+
+
+class Writer:
+    """Writes checkpoints one at a time. It never communicates with other processes."""
+
+    def __init__(self, store: Store, *, rank: int, world_size: int, staging_bytes: int) -> None:
+        self._store = store
+        self._rank = rank
+        self._world_size = world_size
+        self._staging_bytes = staging_bytes
+        self._finisher: threading.Thread | None = None
+        self._spares: BufferPool | None = None
+        self._sizes: list[int] = []
+        self.staged_bytes = 0
+        """What the first copies of a save take, going by the last tree seen."""
+
+    def check(self, tree: Any) -> None:
+        """Raise a ConfigError for any leaf that a save would refuse."""
+        self._note_sizes(plan_share(tree, self._rank, self._world_size).chunks)
+
+    def prepare(self) -> None:
+        """Begin to make the next save's buffers. No save may be in flight."""
+        self._spares = self._spares or BufferPool(self._sizes)
+
+    def unprepare(self) -> None:
+        if self._spares is not None:
+            self._spares.stop()
+            self._spares = None
+
+    def save(self, key: str, tree: Any, *, extra: bytes | None, on_done: Callable[[Receipt | Exception], None]) -> None:
+        """Return once the tree may be donated or changed. `key` must be unused.
+
+        `on_done` is called once, from another thread, when this share is durable or has failed and no
+        buffer is held. It is not called if this raises: for a leaf that cannot be saved, for an error
+        in the computation that makes the tree, or on an interrupt.
+        """
+        self.wait()
+        share = plan_share(tree, self._rank, self._world_size)
+        jax.block_until_ready([chunk.source for chunk in share.chunks])
+        del tree
+        self._note_sizes(share.chunks)
+        spares, self._spares = self._spares or BufferPool(), None
+        spares.stop(self._sizes)
+        save = _Save(self._store, key, self._staging_bytes, spares)
+        try:
+            save.stage(share.chunks)
+        finally:
+            spares.stop()
+
+        def finish() -> None:
+            save.attempt(save.describe, share.entries if self._rank == 0 else None, self._world_size)
+            save.attempt(save.write_file, manifest.extra_file(self._rank), manifest.encode_extra(extra))
+            on_done(save.finish(share.process))
+
+        self._finisher = threading.Thread(target=finish, name="grug-save")
+        self._finisher.start()
+
+    def wait(self) -> None:
+        """Return when the save in flight, if any, has ended and its `on_done` has returned."""
+        if self._finisher is not None:
+            self._finisher.join()
+
+    def _note_sizes(self, chunks: list[Chunk]) -> None:
+        self._sizes = _first_sizes(chunks, self._staging_bytes)
+        self.staged_bytes = sum(self._sizes)
+
+
+class _Budget:
+    """The bytes of host copies that may still be made."""
+
+    def __init__(self, size: int, on_shortage: Callable[[], None]) -> None:
+        self.size = size
+        self._free = size
+        self._on_shortage = on_shortage
+        self._changed = threading.Condition()
+
+    def take(self, count: int) -> None:
+        with self._changed:
+            while self._free < count:
+                self._on_shortage()
+                self._changed.wait()
+            self._free -= count
+
+    def give(self, count: int) -> None:
+        with self._changed:
+            self._free += count
+            self._changed.notify_all()
+
+
+class _Save:
+    """One save in flight.
+
+    Buffers travel in lists that are emptied when their turn ends. A frame that an error keeps
+    alive then holds only an empty list.
+    """
+
+    def __init__(self, store: Store, key: str, staging_bytes: int, spares: BufferPool) -> None:
+        self._store = store
+        self._spares = spares
+        self._key = key
+        # Training waits for the copies, so writing holds off until they end or need room.
+        self._may_write = threading.Event()
+        self._budget = _Budget(staging_bytes, self._may_write.set)
+        self._writers = ThreadPoolExecutor(_WRITE_THREADS, "grug-write")
+        self._failures: list[Exception] = []
+        self._sizes: dict[str, int] = {}
+        self._checksums: dict[str, int] = {}
+        self._non_finite: set[str] = set()
+
+    def stage(self, chunks: list[Chunk]) -> None:
+        """Empties `chunks`, and returns when their sources are no longer needed."""
+        chunks.reverse()
+        try:
+            with ThreadPoolExecutor(_COPY_THREADS, "grug-copy") as copiers:
+                while chunks and not self._failures:
+                    held = [chunks.pop()]
+                    cost = _size(held[0]) * transfer.copies_made(held[0].source)
+                    self._budget.take(min(cost, self._budget.size))
+                    copiers.submit(self._copy if cost <= self._budget.size else self._stream, held, cost)
+        except BaseException:
+            self._failures.append(GrugError("The save was interrupted."))
+            self._writers.shutdown(wait=False)
+            raise
+        finally:
+            chunks.clear()
+            self._may_write.set()
+
+    def describe(self, entries: list[Entry] | None, world_size: int) -> None:
+        if entries is None:
+            return
+        files = interop_files(entries)
+        leaves = tuple(entry.value for entry in entries if isinstance(entry.value, Leaf))
+        sums = {name: checksum(data) for name, data in files.items()}
+        files[manifest.MANIFEST] = manifest.encode_manifest(Manifest(world_size, leaves, sums))
+        for name, data in files.items():
+            self._writers.submit(self.attempt, self.write_file, name, data)
+
+    def write_file(self, name: str, data: bytes) -> None:
+        self._store.upload(f"{self._key}/{name}", len(data), lambda: [memoryview(data)])
+        self._sizes[name] = len(data)
+
+    def finish(self, process: int) -> Receipt | Exception:
+        self._writers.shutdown()
+        self.attempt(self.write_file, manifest.checksums_file(process), manifest.seal(self._checksums))
+        self.attempt(self._store.settle, [f"{self._key}/{name}" for name in self._sizes])
+        if self._failures:
+            return self._failures[0]
+        return Receipt(sum(self._sizes.values()), tuple(sorted(self._non_finite)))
+
+    def attempt(self, work: Callable[..., None], *arguments: Any) -> None:
+        """After one failure the rest is skipped, so an outage costs one timeout and not one for each file."""
+        if self._failures:
+            return
+        try:
+            work(*arguments)
+        except Exception as error:
+            self._failures.append(_without_frames(error))
+
+    def _copy(self, held: list[Chunk], cost: int) -> None:
+        leaf, name, size = held[0].leaf, held[0].leaf.chunk_file(held[0].box), _size(held[0])
+        staged: list[np.ndarray] = []
+
+        def copy() -> None:
+            staged.append(transfer.copy_out(held[0].source, held[0].box.within(held[0].source_box), self._spares.take))
+
+        def write() -> None:
+            self._may_write.wait()
+            self.attempt(self._write_chunk, leaf, name, size, lambda: iter(staged))
+            staged.clear()
+            self._budget.give(size)
+
+        self.attempt(copy)
+        held.clear()
+        self._budget.give(cost - size)
+        self._writers.submit(write)
+
+    def _stream(self, held: list[Chunk], cost: int) -> None:
+        """Pass a chunk that exceeds the whole budget from its source to storage, a part at a time."""
+        leaf, box = held[0].leaf, held[0].box
+        # Half the budget, because the store still refers to one part while the next is made.
+        limit = box.size * self._budget.size // (2 * cost)
+
+        def parts() -> Iterator[np.ndarray]:
+            for run in box.runs(limit):
+                yield transfer.copy_out(held[0].source, run.within(held[0].source_box))
+
+        self.attempt(self._write_chunk, leaf, leaf.chunk_file(box), _size(held[0]), parts)
+        held.clear()
+        self._budget.give(self._budget.size)
+
+    def _write_chunk(self, leaf: Leaf, name: str, size: int, parts: Callable[[], Iterator[np.ndarray]]) -> None:
+        def pieces() -> Iterator[memoryview]:
+            crc = 0
+            for part in parts():
+                for block in transfer.blocks(part):
+                    # The checksum goes first, since it is the quicker of the two at bringing a block into the cache.
+                    crc = checksum(transfer.as_bytes(block), crc)
+                    if leaf.kind != "python" and not transfer.is_finite(block):
+                        self._non_finite.add(leaf.path)
+                yield transfer.as_bytes(part)
+            self._checksums[name] = crc
+            yield memoryview(crc.to_bytes(CHECKSUM_BYTES, "little"))
+
+        self._store.upload(f"{self._key}/{name}", size + CHECKSUM_BYTES, pieces)
+        self._sizes[name] = size + CHECKSUM_BYTES
+
+
+def _size(chunk: Chunk) -> int:
+    return chunk.box.size * chunk.source.dtype.itemsize
+
+
+def _first_sizes(chunks: list[Chunk], budget: int) -> list[int]:
+    """Of the copies that are made before any has to be written, less room for those that pass through another."""
+    passing = max((_size(chunk) * (transfer.copies_made(chunk.source) - 1) for chunk in chunks), default=0)
+    sizes, room = [], budget - _COPY_THREADS * passing
+    for chunk in chunks:
+        if (room := room - _size(chunk)) < 0:
+            break
+        sizes.append(_size(chunk))
+    return sizes
+
+
+def _without_frames(error: Exception) -> Exception:
+    """The frames of an error's traceback refer to buffers. An unexpected error keeps their text."""
+    if not isinstance(error, GrugError):
+        error.add_note("".join(traceback.format_tb(error.__traceback__)))
+    link: BaseException | None = error
+    while link is not None:
+        traceback.clear_frames(link.__traceback__)
+        link.__traceback__ = None
+        link = link.__context__
+    error.__cause__ = error.__context__ = None
+    return error

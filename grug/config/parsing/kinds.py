@@ -1,0 +1,93 @@
+"""What a type hint means for a setting. Everything that reads or writes a config goes by these kinds."""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from grug.config.sections.bounds import Bounds
+from grug.config.units import ByteSize, Duration
+from grug.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Kind:
+    form: Literal["scalar", "choice", "list", "mapping", "section", "any"]
+    cls: Any = None
+    """The type of a scalar, a list or a section."""
+    element: "Kind | None" = None
+    choices: tuple[Any, ...] = ()
+    optional: bool = False
+    bounds: tuple[Bounds, ...] = ()
+
+    @property
+    def item(self) -> "Kind":
+        """The kind of what a list, a mapping or free-form data holds."""
+        return self.element or ANY
+
+
+ANY = Kind("any", optional=True)
+
+
+def kind_of(hint: Any) -> Kind:
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        kind = kind_of(args[0])
+        return replace(kind, bounds=kind.bounds + tuple(note for note in args[1:] if isinstance(note, Bounds)))
+    if origin in (typing.Union, types.UnionType) and len(args) == 2 and type(None) in args:
+        return replace(kind_of(args[args[0] is type(None)]), optional=True)
+    if origin is Literal:
+        return Kind("choice", choices=tuple(arg for arg in args if arg is not None), optional=None in args)
+    if (origin is tuple and args[1:] == (...,)) or (origin is list and args):
+        return Kind("list", origin, kind_of(args[0]))
+    if origin in (Mapping, dict) and args[:1] == (str,):
+        return Kind("mapping", element=kind_of(args[1]))
+    if hint is Any:
+        return ANY
+    if hint in (int, float, bool, str, Duration, ByteSize):
+        return Kind("scalar", hint)
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return Kind("section", hint)
+    raise TypeError(hint)
+
+
+@functools.cache
+def fields_of(section: type) -> Mapping[str, Kind]:
+    try:
+        hints = typing.get_type_hints(section, include_extras=True)
+    except NameError as error:
+        raise ConfigError(f"{section.__qualname__}: {error}. Define its sections at the top of a module.") from None
+    kinds = {}
+    for field in dataclasses.fields(section):
+        try:
+            if field.init:
+                kinds[field.name] = kind_of(hints[field.name])
+        except TypeError:
+            raise ConfigError(
+                f"{section.__qualname__}.{field.name}: a setting cannot have the type {hints[field.name]}. Use int, "
+                "float, bool, str, Literal, Duration, ByteSize, X | None, tuple[X, ...], Mapping[str, X] "
+                "or a dataclass."
+            ) from None
+    return kinds
+
+
+def defaults_of(section: type) -> dict[str, Any]:
+    """The default of each field that has one."""
+    defaults = {}
+    for field in dataclasses.fields(section):
+        if field.init and field.default is not dataclasses.MISSING:
+            defaults[field.name] = field.default
+        elif field.init and field.default_factory is not dataclasses.MISSING:
+            defaults[field.name] = field.default_factory()
+    return defaults
+
+
+def keys_of(section: type, inside: tuple[type, ...] = ()) -> Iterator[str]:
+    """Every dotted key under a section, those of its sections included."""
+    for name, kind in fields_of(section).items():
+        yield name
+        if kind.form == "section" and kind.cls not in inside:
+            yield from (f"{name}.{key}" for key in keys_of(kind.cls, (*inside, section)))

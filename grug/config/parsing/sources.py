@@ -1,0 +1,103 @@
+"""Finds presets, files and URLs, and follows `extends`."""
+
+import os
+import posixpath
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from grug.config.nearest import suggest
+from grug.config.parsing.document import MAX_BYTES, Node, decode_text, parse
+from grug.errors import ConfigError
+
+MAX_FILES = 64
+
+
+@dataclass(frozen=True)
+class _File:
+    location: str
+    name: str
+    """What origins and errors call it."""
+
+    @property
+    def identity(self) -> str:
+        return self.location if "://" in self.location else os.path.realpath(self.location)
+
+
+def presets() -> dict[str, Path]:
+    """The presets beside grug's own code, so that no folder of the user's can shadow them."""
+    here = Path(__file__).resolve().parents[1]
+    folder = here / "presets" if (here / "presets").is_dir() else here.parent.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def read_documents(source: str, problems: list[str]) -> list[Node]:
+    """The documents that make up a config, weakest first, each without its `extends`."""
+    documents: list[Node] = []
+    seen: set[str] = set()
+
+    def visit(file: _File, chain: tuple[_File, ...], asked_at: str) -> None:
+        if any(file.identity == link.identity for link in chain):
+            circle = " -> ".join(link.name for link in (*chain, file))
+            raise ConfigError(f"{asked_at}extends goes in a circle: {circle}. Remove one link.")
+        # A base that two parents share applies once. A second time would undo the first parent.
+        if file.identity in seen:
+            return
+        seen.add(file.identity)
+        if len(seen) > MAX_FILES:
+            raise ConfigError(f"{asked_at}extends reaches more than {MAX_FILES} files, the limit for a config.")
+        root = parse(decode_text(_read(file, asked_at), file.name), file.name, problems)
+        if root.is_null:
+            raise ConfigError(f"{file.name}: is empty. Give it settings, such as `extends: tiny`.")
+        if not isinstance(root.value, dict):
+            raise ConfigError(f"{root.origin}: a config is a mapping of sections, such as `run: {{steps: 60}}`.")
+        settings = dict(root.value)
+        settings.pop("$schema", None)  # It tells an editor where the JSON Schema is.
+        extends = settings.pop("extends", Node(None, root.origin))
+        for parent in [] if extends.is_null else extends.value if isinstance(extends.value, list) else [extends]:
+            if not isinstance(parent.value, str):
+                raise ConfigError(f"{parent.origin}: extends takes a preset, a path, or a list of them.")
+            visit(_locate(parent.value, file), (*chain, file), f"{parent.origin}: ")
+        documents.append(Node(settings, root.origin))
+
+    try:
+        visit(_locate(source, None), (), "")
+    except ConfigError as error:
+        raise ConfigError(*problems, *error.problems) from None
+    return documents
+
+
+def _locate(reference: str, beside: _File | None) -> _File:
+    if not reference or "\0" in reference:
+        raise ConfigError(f"{reference!r} names no config. Give a preset, a path or a URL.")
+    if preset := presets().get(reference):
+        return _File(str(preset), preset.name)
+    if "://" in reference:
+        location = reference
+    elif beside and "://" in beside.location and not reference.startswith(("/", "~")):
+        scheme, _, path = beside.location.partition("://")
+        location = f"{scheme}://{posixpath.normpath(posixpath.join(posixpath.dirname(path), reference))}"
+    else:
+        location = os.path.join(os.path.dirname(beside.location) if beside else "", os.path.expanduser(reference))
+    # A URL's user, password and query may be credentials, and names are stored with the run.
+    return _File(location, re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if "://" in location else location)
+
+
+def _read(file: _File, asked_at: str) -> bytes:
+    try:
+        if "://" not in file.location:
+            with open(file.location, "rb") as stream:
+                return stream.read(MAX_BYTES + 1)
+        import fsspec
+
+        filesystem, path = fsspec.core.url_to_fs(file.location)
+        with filesystem.open(path, "rb") as stream:
+            return stream.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        stem = Path(file.name).stem
+        known = presets()
+        advice = f"For a preset, give its name alone. {suggest(stem, known)}" if known else "Check the path."
+        raise ConfigError(f"{asked_at}{file.name}: no such file or preset. {advice}") from None
+    except Exception as error:  # Each storage library has errors of its own.
+        reason = getattr(error, "strerror", None) or str(error).replace(file.location, file.name)
+        raise ConfigError(f"{asked_at}{file.name}: cannot be read: {reason}") from None

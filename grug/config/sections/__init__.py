@@ -1,0 +1,1 @@
+"""The dataclasses of the config's sections."""

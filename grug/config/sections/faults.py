@@ -1,0 +1,50 @@
+"""Settings for what happens when something goes wrong."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from grug.config.sections.bounds import Bounds, Count
+from grug.config.units import Duration
+
+Timeout = Annotated[Duration, Bounds(above=0)]
+
+
+@dataclass(frozen=True)
+class FaultsConfig:
+    """Deadlines, and what to do about a failure."""
+
+    on_oom: Literal["raise", "skip"] = "raise"
+    """When a step runs out of memory: end the run, or restart with that step left out on all ranks."""
+    max_skips: Count = 10
+    """The most steps that the whole run may leave out."""
+    max_restarts: Count = 3
+    """The most restarts in a row with no newer checkpoint between them. Preemptions do not count."""
+    start_timeout: Timeout = Duration(30 * 60)
+    """The deadline for getting nodes; then for starting, restoring and the first step; and for each compile."""
+    step_timeout: Timeout = Duration(15 * 60)
+    """The deadline for each later step, and for exiting after the last."""
+    save_timeout: Timeout = Duration(60 * 60)
+    """The deadline for a save, and for a command to exit once it is told to stop."""
+
+
+@dataclass(frozen=True)
+class WatchConfig:
+    """How to follow a command that does not use grug.Worker."""
+
+    step_pattern: str | None = None
+    """A regular expression over its output. Its group `step`, or its first, is the step. Others are metrics."""
+    checkpoints: str | None = None
+    """A glob of its commit markers. The step is the last number in the text that the wildcards match."""
+
+    def problems(self) -> Iterator[tuple[str, str]]:
+        """As (dotted key at fault, message)."""
+        key = "watch.step_pattern"
+        try:
+            if self.step_pattern is not None and not re.compile(self.step_pattern).groups:
+                yield key, rf"{key} has no group. Put the step's number in one, as in 'step (\d+)'."
+        except (re.error, OverflowError, RecursionError) as error:
+            yield key, f"{key} is not a regular expression: {error}. In YAML, put it in single quotes."
+        if self.checkpoints is not None and not re.search(r"[*?\[]", self.checkpoints):
+            yield "watch.checkpoints", "watch.checkpoints has no wildcard. Put * where the step's number is."

@@ -1,0 +1,38 @@
+"""Settings for what to run, and where its metrics go."""
+
+from dataclasses import dataclass
+
+from grug.config.sections.bounds import Count, Positive
+from grug.config.sections.faults import Timeout
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """What to run, and where its state lives."""
+
+    name: str = "run"
+    """A label for the run."""
+    dir: str | None = None
+    """The run directory. Null means runs/NAME."""
+    steps: Positive = 100
+    """Train until this step."""
+    seed: Count = 0
+    """Seeds the weights and the order of the data."""
+    command: tuple[str, ...] | None = None
+    """What each worker runs instead of the built-in trainer, with no shell."""
+    time_limit: Timeout | None = None
+    """Save and stop in time to be gone this long after the launch."""
+    init_from: str | None = None
+    """Start at step 0 from the state of another run's checkpoint: its path, or a run directory for its newest."""
+    gc_every_steps: Positive | None = 100
+    """Run Python's garbage collector only at multiples of this step, on all ranks together. Null leaves it alone."""
+
+
+@dataclass(frozen=True)
+class ExportConfig:
+    """Where the launcher sends metrics, besides the run directory."""
+
+    tensorboard: bool = False
+    """Write event files under RUN_DIR/tensorboard. It needs the extra `tensorboard`."""
+    wandb_project: str | None = None
+    """Log to this project of Weights & Biases. It needs the extra `wandb`."""

@@ -1,0 +1,55 @@
+"""A config as JSON data, and back."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from grug.config.parsing.kinds import Kind, fields_of
+from grug.config.schema import LaunchConfig
+from grug.config.units import Duration
+
+
+def plain(value: Any) -> Any:
+    """A config, or any part of one, as JSON data."""
+    if dataclasses.is_dataclass(value):
+        return {item.name: plain(getattr(value, item.name)) for item in dataclasses.fields(value) if item.init}
+    if isinstance(value, Mapping):
+        return {name: plain(child) for name, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(child) for child in value]
+    if isinstance(value, Duration):
+        return value.text()
+    return int(value) if isinstance(value, int) and not isinstance(value, bool) else value
+
+
+def from_plain(data: Any, kind: Kind) -> Any:
+    if data is None or kind.form in ("any", "choice"):
+        return data
+    if kind.form == "section":
+        kinds = fields_of(kind.cls)
+        return kind.cls(**{name: from_plain(child, kinds[name]) for name, child in data.items() if name in kinds})
+    if kind.form == "mapping":
+        return {name: from_plain(child, kind.item) for name, child in data.items()}
+    if kind.form == "list":
+        return kind.cls(from_plain(child, kind.item) for child in data)
+    return Duration.parse(data) if kind.cls is Duration and isinstance(data, str) else kind.cls(data)
+
+
+def with_section(config: LaunchConfig, name: str, data: Mapping[str, Any]) -> LaunchConfig:
+    """The config with some of one section's settings replaced by what `plain` made of others."""
+    section = getattr(config, name)
+    cls: type = type(section)
+    kinds = fields_of(cls)
+    values = {key: from_plain(value, kinds[key]) for key, value in data.items() if key in kinds}
+    changes: dict[str, Any] = {name: dataclasses.replace(section, **values)}
+    return dataclasses.replace(config, **changes)
+
+
+def unknown_settings(data: Mapping[str, Any], section: type) -> dict[str, Any]:
+    kinds, unknown = fields_of(section), {}
+    for name, child in data.items():
+        if name not in kinds:
+            unknown[name] = child
+        elif kinds[name].form == "section" and child and (inner := unknown_settings(child, kinds[name].cls)):
+            unknown[name] = inner
+    return unknown

@@ -1,5 +1,0 @@
-"""What runs beside each worker on its node. Both backends use it unchanged."""
-
-from grug.launch.supervisor.supervisor import Supervisor
-
-__all__ = ["Supervisor"]

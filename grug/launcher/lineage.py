@@ -1,0 +1,71 @@
+"""Whether a launch may continue the weights that it finds, and what it changes."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from grug.checkpoint import manager
+from grug.checkpoint.catalog import Checkpoint
+from grug.config.resolved import Resolved
+from grug.errors import ConfigError
+from grug.planning.diff import Change, changes
+from grug.rundir.directory import RunDirectory
+from grug.rundir.stored_config import stored_config
+
+# These change how the weights are trained or computed with, and not what they mean.
+_FREE_TO_CHANGE = frozenset(
+    f"trainer.model.{name}"
+    for name in ("capacity_factor", "balance_loss", "router_bias_rate", "compute_dtype", "remat", "dropless_dispatch")
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The checkpoint of another run that `run.init_from` names."""
+
+    directory: RunDirectory
+    checkpoint: Checkpoint
+
+    @property
+    def path(self) -> str:
+        return self.directory.store.path(self.checkpoint.key)
+
+
+def changes_since_last_launch(directory: RunDirectory, resolved: Resolved) -> list[Change]:
+    return changes(stored_config(directory), resolved) if directory.launch() else []
+
+
+def require_same_model(directory: RunDirectory, checkpoint: Checkpoint, resolved: Resolved, advice: str) -> None:
+    """A user's own trainer is held only to the tree, shapes and types of its state, which the workers check."""
+    if directory.launch(checkpoint.launch) is None:
+        return
+    if problems := list(_model_changes(stored_config(directory, checkpoint.launch), resolved)):
+        path = directory.store.path(checkpoint.key)
+        raise ConfigError(f"The weights in {path} would mean something else after these changes:", *problems, advice)
+
+
+def find_source(resolved: Resolved) -> Source | None:
+    """`run.init_from` is a checkpoint's path, or a run directory for its newest sound checkpoint."""
+    url = resolved.config.run.init_from
+    if url is None:
+        return None
+    parts = re.fullmatch(r"(?:(.*)/)?(checkpoints/step-\d+-attempt-\d+-[0-9a-f]+)/*", url)
+    try:
+        directory = RunDirectory.existing((parts[1] or ".") if parts else url)
+    except ConfigError as error:
+        raise ConfigError(f"run.init_from={url} is no checkpoint of a run: {error}") from None
+    sound = [each for each in manager.survey(directory, (directory.identity() or {})["id"]) if each.sound]
+    chosen = [each for each in sound if parts is None or each.key == parts[2]]
+    if not chosen:
+        others = f"The newest there is {directory.store.path(sound[-1].key)}." if sound else "That run has none."
+        raise ConfigError(f"run.init_from={url} names no complete checkpoint. {others}")
+    require_same_model(directory, chosen[-1], resolved, "Undo them, or unset run.init_from.")
+    return Source(directory, chosen[-1])
+
+
+def _model_changes(before: Resolved, after: Resolved) -> Iterator[str]:
+    if before.config.run.command is None and after.config.run.command is None:
+        for change in changes(before, after):
+            is_model = change.key.startswith("trainer.model.") and change.key not in _FREE_TO_CHANGE
+            if is_model or change.key == "trainer.data.tokenizer":
+                yield f"  {change}"

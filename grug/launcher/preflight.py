@@ -1,0 +1,39 @@
+"""Checks that need this machine, made before anything is created."""
+
+from dataclasses import replace
+
+from grug.config.loading import load
+from grug.config.resolved import Resolved
+from grug.config.schema import LaunchConfig
+from grug.errors import ConfigError
+from grug.hostmem.forecast import forecast
+from grug.hostmem.process import node_memory
+from grug.rundir.stored_config import in_directory
+from grug.storage import open_store
+
+
+def ready_to_run(source: Resolved | LaunchConfig) -> Resolved:
+    """The config with absolute paths, since workers may start in another folder."""
+    resolved = source if isinstance(source, Resolved) else load(source)
+    config, cluster = resolved.config, resolved.config.cluster
+    if not cluster.on_this_machine and "://" in str(cluster.address):
+        raise ConfigError(
+            f"cluster.address={cluster.address} is not `auto` or a head's HOST:PORT. "
+            "From outside a cluster, use `grug submit --address http://HEAD:8265`."
+        )
+    if cluster.on_this_machine:
+        if cluster.nodes > 1:
+            raise ConfigError(
+                f"cluster.nodes={cluster.nodes}, but without cluster.address the run has only this machine. "
+                "Give a Ray cluster's address, or set cluster.nodes=1 and raise cluster.processes_per_node."
+            )
+        if config.run.command is None:
+            from grug.train import corpus
+
+            corpus.check(config.trainer.data)
+    if problem := forecast(config, resolved.mesh, node_memory() if cluster.on_this_machine else None).problem:
+        raise ConfigError(problem)
+    if config.run.init_from is not None:
+        run = replace(config.run, init_from=open_store(config.run.init_from).url)
+        resolved = replace(resolved, config=replace(config, run=run))
+    return in_directory(resolved, open_store(str(config.run.dir)).url)

@@ -1,0 +1,58 @@
+"""A launch's config, as `grug set` changes it."""
+
+import time
+from typing import Any
+
+from grug.config.live import GRUG_SET, with_live
+from grug.config.resolved import Resolved
+from grug.config.tree import COMMAND_LINE, SHELL, as_text
+from grug.rundir.directory import RunDirectory
+from grug.rundir.lease import Lease
+from grug.rundir.stored_config import stored_config
+
+
+class Settings:
+    def __init__(self, resolved: Resolved, directory: RunDirectory, ownership: Lease) -> None:
+        self.resolved = resolved
+        self._directory = directory
+        self._ownership = ownership
+
+    def change(self, given: dict[str, str]) -> list[dict[str, Any]]:
+        """Store the new values and only then adopt them, so that no restart loses one. Returns what changed."""
+        old, new = self.resolved, with_live(self.resolved, given)
+        changes = [
+            {"key": key, "before": _value(old, key), "after": _value(new, key), "before_origin": old.origins[key]}
+            for key in given
+        ]
+        self._ownership.check()
+        self._directory.write_change(
+            {"launch": self._ownership.number, "time": time.time(), "changes": changes, "resolved": new.to_json()}
+        )
+        self.resolved = new
+        return changes
+
+
+def still_set(directory: RunDirectory, resolved: Resolved) -> dict[str, str]:
+    """The values of `grug set` that a new launch inherits.
+
+    An override at the launch wins over one, and so does a config that has been edited since.
+    """
+    records = directory.changes()
+    if not records or directory.launch() is None:
+        return {}
+    last = stored_config(directory)
+    replaced = {
+        c["key"]: c["before"] for record in records for c in record["changes"] if c["before_origin"] != GRUG_SET
+    }
+    return {
+        key: as_text(_value(last, key))
+        for key, before in replaced.items()
+        if last.origins.get(key) == GRUG_SET
+        and resolved.origins.get(key) not in (SHELL, COMMAND_LINE, GRUG_SET)
+        and _value(resolved, key) == before
+    }
+
+
+def _value(resolved: Resolved, key: str) -> Any:
+    section, _, name = key.partition(".")
+    return resolved.plain_config()[section][name]

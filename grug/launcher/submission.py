@@ -1,0 +1,131 @@
+"""`grug submit`: the launcher runs as a Ray job, so the run outlives the terminal."""
+
+import hashlib
+import itertools
+import os
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from grug.backends.ray import packaging
+from grug.backends.ray.payload import JobPayload
+from grug.backends.ray.submit import start_job
+from grug.config.loading import load
+from grug.config.resolved import Resolved
+from grug.config.schema import LaunchConfig
+from grug.errors import EXIT_BAD_CONFIG, EXIT_FAILED, EXIT_STOPPED, ConfigError, LaunchError, RunFailed, StorageError
+from grug.launcher import preflight
+from grug.launcher.console import STARTED
+from grug.report.status import LIVE_STATES, read_status
+from grug.rundir.directory import RunDirectory
+from grug.rundir.jobs_api import ACTIVE, JobsApi
+from grug.rundir.lease import in_use, live_owner
+from grug.rundir.stored_config import open_directory
+
+_ENTRYPOINT = "python -m grug.launcher.job"
+_POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Submission:
+    job_id: str
+    address: str
+    run_dir: str
+
+
+def submit(config: Resolved | LaunchConfig, *, address: str) -> Submission:
+    """Hand the run to the cluster whose dashboard is at `address`, and wait until it has started.
+
+    Raises ConfigError, LaunchError or RunFailed if it ends before that.
+    """
+    api = JobsApi(address)
+    resolved = preflight.ready_to_run(_on_own_cluster(config if isinstance(config, Resolved) else load(config)))
+    directory = open_directory(resolved)
+    api.require_reachable()
+    job_id = _next_job_id(api, directory)
+    origin = {"cwd": os.getcwd(), "git": packaging.git_state(), "job": {"address": api.url, "id": job_id}}
+    with tempfile.TemporaryDirectory(prefix="grug-") as scratch:
+        runtime_env = packaging.runtime_env(resolved.config, Path(scratch))
+        run_id = _claim(directory, resolved.config.run.name)
+        after_launch = max(directory.numbers("owners"), default=0)
+        package, variables = JobPayload(resolved, origin, run_id).pack(Path(scratch))
+        runtime_env["py_modules"].append(package)
+        runtime_env["env_vars"] = runtime_env.get("env_vars", {}) | variables
+        start_job(api, job_id, _ENTRYPOINT, runtime_env, {"grug_run": resolved.config.run.name})
+    if run_id is not None:
+        directory.write_submission(
+            {"address": api.url, "id": job_id, "after_launch": after_launch, "time": time.time()}
+        )
+    print(f"submitted as the Ray job {job_id}; the run goes on if you close this terminal", file=sys.stderr)
+    _await_start(api, job_id)
+    return Submission(job_id, api.url, directory.url)
+
+
+def _on_own_cluster(resolved: Resolved) -> Resolved:
+    if resolved.config.cluster.backend != "ray":
+        raise ConfigError("grug submit needs cluster.backend=ray. Set that, or use `grug run` on this machine.")
+    return replace(resolved, config=replace(resolved.config, cluster=replace(resolved.config.cluster, address="auto")))
+
+
+def _next_job_id(api: JobsApi, directory: RunDirectory) -> str:
+    """Ids follow from the directory, so that of two racing submitters Ray itself refuses one."""
+    url = directory.url
+    for number in itertools.count(1):
+        job_id = f"grug-{hashlib.sha256(url.encode()).hexdigest()[:10]}-{number}"
+        job = api.job(job_id)
+        if job is None:
+            break
+        if job["status"] in ACTIVE and not _has_verdict(directory, job_id):
+            raise LaunchError(
+                f"{url} is already submitted, as the Ray job {job_id}. Stop that first, or choose another run.dir."
+            )
+    return job_id
+
+
+def _has_verdict(directory: RunDirectory, job_id: str) -> bool:
+    """A job lasts a few seconds longer than its run."""
+    status = directory.status() or {}
+    launch = directory.launch(status["launch"]) if status else None
+    return launch is not None and launch.get("job", {}).get("id") == job_id and status["state"] not in LIVE_STATES
+
+
+def _claim(directory: RunDirectory, name: str) -> str | None:
+    """The run's id, or None for a path on a filesystem that only the cluster mounts."""
+    if "://" not in directory.url and not Path(*Path(directory.url).parent.parts[:3]).exists():
+        print(f"{directory.url} is not on this machine, so `grug status` must run on the cluster", file=sys.stderr)
+        return None
+    try:
+        run_id = directory.establish(name)
+        # An owner that has given its verdict is on its way out, and the new launcher waits for that.
+        if read_status(directory)["state"] == "running" and (owner := live_owner(directory)):
+            raise in_use(directory, owner)
+    except StorageError as error:
+        raise LaunchError(f"run.dir cannot be used: {error}") from None
+    return run_id
+
+
+def _await_start(api: JobsApi, job_id: str) -> None:
+    """Pass on what the launcher says, until it has started or ended."""
+    shown = 0
+    while (job := api.job(job_id)) is not None:
+        # Ray puts lines of its own before the launcher's.
+        log = api.log(job_id).partition(_ENTRYPOINT + "\n")[2]
+        lines = log[: log.rfind("\n") + 1].splitlines()
+        for line in lines[shown:]:
+            print(line, file=sys.stderr)
+            if line.startswith(STARTED) and job["status"] in ACTIVE:
+                return
+        shown = max(shown, len(lines))
+        if job["status"] == "SUCCEEDED" or (code := job.get("driver_exit_code")) == EXIT_STOPPED:
+            return
+        if job["status"] not in ACTIVE:
+            if any(line.startswith("ModuleNotFoundError") for line in lines):
+                raise LaunchError("the cluster lacks one of grug's dependencies. Add it to cluster.runtime_env.pip.")
+            error = {EXIT_FAILED: RunFailed, EXIT_BAD_CONFIG: ConfigError}.get(code or 0, LaunchError)
+            raise error(
+                f"the Ray job {job_id} ended as it started" + (", as above." if lines else f": {job['message']}")
+            )
+        time.sleep(_POLL_SECONDS)
+    raise LaunchError(f"the cluster no longer knows the Ray job {job_id}. Check that its head is up, and submit again.")

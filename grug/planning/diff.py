@@ -1,0 +1,55 @@
+"""What differs between two resolved configs, in their settings and in their workers' environment."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from grug.config.resolved import Resolved
+from grug.config.tree import flatten
+from grug.planning.plan import planned_parts
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    """A setting, or `env.NAME`, followed by the flag or option where the variable merges."""
+    before: Any
+    after: Any
+    """None on the side that lacks it."""
+    before_origin: str | None
+    after_origin: str | None
+
+    def __str__(self) -> str:
+        return f"{self.key}: {_side(self.before, self.before_origin)} -> {_side(self.after, self.after_origin)}"
+
+
+def changes(before: Resolved, after: Resolved) -> list[Change]:
+    old, new = _everything(before), _everything(after)
+    absent = (None, None)
+    return [
+        Change(key, was[0], now[0], was[1], now[1])
+        for key in dict.fromkeys([*new, *old])
+        # A variable that is removed differs from one that is left to the node.
+        if (was := old.get(key, absent))[0] != (now := new.get(key, absent))[0] or (key in old) != (key in new)
+    ]
+
+
+def _everything(resolved: Resolved) -> dict[str, tuple[Any, str]]:
+    config = resolved.plain_config()
+    del config["env"]
+    if resolved.config.run.command is not None:
+        del config["trainer"]
+    config["mesh"] = " ".join(f"{axis}={size}" for axis, size in resolved.mesh.items())
+    mesh_origins = dict.fromkeys(resolved.origins.get(f"mesh.{axis}", "default") for axis in resolved.mesh)
+    origins = {**resolved.origins, "mesh": ", ".join(mesh_origins)}
+    found = {key: (value, origins.get(key, "default")) for key, value in flatten(config)}
+    for name, parts in sorted(planned_parts(resolved).items()):
+        found |= {f"env.{name} {part.key}".rstrip(): (part.value, part.origin) for part in parts}
+    return found
+
+
+def _side(value: Any, origin: str | None) -> str:
+    if origin is None:
+        return "not set"
+    plain = isinstance(value, str) and value and value.isprintable() and value == value.strip()
+    return f"{value if plain else json.dumps(value)} ({origin})"

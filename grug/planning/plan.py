@@ -1,0 +1,218 @@
+"""What each worker would run, and with what environment. Pure functions of a resolved config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from grug.config.env import malloc_conf, placeholders
+from grug.config.env.layers import EnvSetting, Layer, Part, is_banned, is_captured, merge_settings, text_of
+from grug.config.env.profiles import entries_for
+from grug.config.env.secrets import MASK, looks_secret
+from grug.config.profiles import PROFILES
+from grug.config.resolved import Resolved
+from grug.config.schema import LaunchConfig
+from grug.config.sections.cluster import ClusterConfig
+from grug.config.sections.memory import AllocatorConfig
+from grug.errors import ConfigError
+from grug.hostmem.forecast import Forecast, forecast
+
+# The rest of a node's environment reaches the worker too, but is not grug's to record.
+_RECORDED_PREFIXES = ("XLA_", "JAX_", "NCCL_", "MALLOC_", "TPU_", "CUDA_", "LD_PRELOAD", "LIBTPU")
+_MEGASCALE_PORT = "8081"
+_EXPANDED_LAYERS = (Layer.DEFAULT, Layer.PROFILE, Layer.CONFIG, Layer.COMMAND_LINE)
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """A worker's place in the gang."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    node_rank: int
+    coordinator: str | None = None
+    """`host:port`. A plan cannot know it, and leaves its placeholders as they are."""
+    gpus: str | None = None
+    """The GPUs that Ray gave it, with commas between. By default a node's are dealt out in order."""
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    seat: RankInfo
+    env: dict[str, str] = field(repr=False)
+    """The child's whole environment, secrets included."""
+    parts: Mapping[str, tuple[Part, ...]] = field(repr=False)
+    """Where each recorded variable came from, with secrets masked."""
+    command: tuple[str, ...] | None
+    allocator: AllocatorConfig
+    """The policy in effect on this node."""
+
+    def to_json(self) -> dict[str, Any]:
+        """Safe to store and to show."""
+        env = {name: text_of(name, parts) for name, parts in self.parts.items() if name in self.env}
+        return {
+            "rank": self.seat.rank,
+            "node": self.seat.node_rank,
+            "command": None if self.command is None else list(self.command),
+            "env": env | {name: self.env[name] for name in placeholders.EXPORTED},
+            "origins": {name: _origins(parts) for name, parts in self.parts.items()},
+        }
+
+
+def _origins(parts: tuple[Part, ...]) -> str | dict[str, str]:
+    return parts[0].origin if parts and not parts[0].key else {part.key: part.origin for part in parts}
+
+
+@dataclass(frozen=True)
+class Plan:
+    resolved: Resolved
+    workers: tuple[WorkerPlan, ...] = field(repr=False)
+
+    @property
+    def model(self) -> dict[str, int] | None:
+        """The built-in trainer's parameter counts, or None with a command."""
+        if self.resolved.config.run.command is not None:
+            return None
+        from grug.shapes import parameter_counts
+
+        total, active = parameter_counts(self.resolved.config.trainer.model)
+        return {"parameters": total, "active_parameters": active}
+
+    @property
+    def host_memory(self) -> Forecast:
+        return forecast(self.resolved.config, self.resolved.mesh)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "config": self.resolved.plain_config(),
+            "origins": dict(self.resolved.origins),
+            "mesh": self.resolved.mesh,
+            "model": self.model,
+            "host_memory": self.host_memory.to_json(),
+            "workers": [worker.to_json() for worker in self.workers],
+        }
+
+
+def plan(config: Resolved | LaunchConfig) -> Plan:
+    """Every worker of a run, before any node has added its own environment."""
+    if not isinstance(config, Resolved):
+        from grug.config.loading import load
+
+        config = load(config)
+    cluster, shared = config.config.cluster, _Shared(config, {})
+    per_node = cluster.ranks_per_node
+    seats = (
+        RankInfo(rank, cluster.world_size, rank % per_node, rank // per_node) for rank in range(cluster.world_size)
+    )
+    return Plan(config, tuple(map(shared.for_seat, seats)))
+
+
+def materialize(resolved: Resolved, seat: RankInfo, node_env: Mapping[str, str]) -> WorkerPlan:
+    """One worker on a node whose own environment is `node_env`."""
+    return _Shared(resolved, node_env).for_seat(seat)
+
+
+def planned_parts(resolved: Resolved) -> dict[str, tuple[Part, ...]]:
+    """Every layer but the node's, merged, with the placeholders still in place."""
+    return merge_settings(_settings(resolved, {}))
+
+
+class _Shared:
+    """The merge of all six layers, which is the same for every worker of a node."""
+
+    def __init__(self, resolved: Resolved, node_env: Mapping[str, str]) -> None:
+        config = resolved.config
+        self.cluster = config.cluster
+        self.command = config.run.command
+        self.parts = merge_settings(_settings(resolved, node_env))
+        self.env = {name: text for name, text in node_env.items() if name not in self.parts}
+        for name, parts in self.parts.items():
+            text = text_of(name, parts)
+            if text is not None and looks_secret(name):
+                text = resolved.secrets.get(name, node_env.get(name))
+            if text is not None:
+                self.env[name] = text
+
+        self.allocator = config.allocator
+        if config.allocator.kind == "jemalloc":
+            options = [(part.key, part.value or "") for part in self.parts.get("MALLOC_CONF", ())]
+            policy: dict[str, Any] = malloc_conf.policy_values(options)
+            self.allocator = replace(config.allocator, **policy)
+
+        self.varying = [name for name, parts in self.parts.items() if any(map(_varies, parts))]
+        self.known = {"run_name": config.run.name, "run_dir": config.run.dir or ""}
+        texts = [*(self.command or ()), *(self.env[name] for name in self.varying)]
+        everything = placeholders.config_values(resolved.plain_config() | {"mesh": resolved.mesh})
+        self.known |= {key: value for key, value in everything.items() if any(key in text for text in texts)}
+
+    def for_seat(self, seat: RankInfo) -> WorkerPlan:
+        known = self.known | _seat_values(seat)
+        env = self.env | {name: known.get(key, f"{{grug.{key}}}") for name, key in placeholders.EXPORTED.items()}
+        placed = _placement_variables(self.cluster, seat)
+        parts = dict(self.parts) if self.varying or placed else self.parts
+        for name in self.varying:
+            parts[name] = tuple(_expanded(part, known) if _varies(part) else part for part in parts[name])
+            env[name] = text_of(name, parts[name]) or ""
+        for name, text in placed.items():
+            # These describe this one worker, so they beat what the node says of itself, and only that.
+            if all(part.layer <= Layer.NODE for part in parts.get(name, ())):
+                env[name] = placeholders.expand(text, known)
+                parts[name] = (Part("", env[name], "placement", (), env[name], Layer.NODE),)
+        command = self.command and tuple(placeholders.expand(word, known) for word in self.command)
+        return WorkerPlan(seat, env, parts, command, self.allocator)
+
+
+def _settings(resolved: Resolved, node_env: Mapping[str, str]) -> list[EnvSetting]:
+    cluster = resolved.config.cluster
+    if cluster.accelerator not in PROFILES:
+        raise ConfigError(f"This release of grug has no profile for {cluster.accelerator}. Install the launcher's.")
+    jemalloc = resolved.config.allocator.kind == "jemalloc"
+    given = [setting for setting in resolved.environment if jemalloc or not setting.policy]
+    profile = [
+        EnvSetting(entry.name, entry.value, f"{cluster.accelerator} profile", Layer.PROFILE)
+        for entry in entries_for(resolved.config)
+    ]
+    touched = {setting.name for setting in (*given, *profile)}
+    node = [
+        EnvSetting(name, MASK if looks_secret(name) else text, "node", Layer.NODE)
+        for name, text in sorted(node_env.items())
+        if name in touched or name.startswith(_RECORDED_PREFIXES)
+    ]
+    weaker = [setting for setting in given if setting.layer < Layer.PROFILE]
+    return [*weaker, *profile, *node, *(setting for setting in given if setting.layer > Layer.NODE)]
+
+
+def _placement_variables(cluster: ClusterConfig, seat: RankInfo) -> dict[str, str]:
+    if cluster.profile.platform == "gpu":
+        first = seat.local_rank * cluster.devices_per_rank
+        return {"CUDA_VISIBLE_DEVICES": seat.gpus or ",".join(map(str, range(first, first + cluster.devices_per_rank)))}
+    if cluster.slices == 1:
+        return {}
+    return {
+        "MEGASCALE_COORDINATOR_ADDRESS": "{grug.coordinator_host}",
+        "MEGASCALE_PORT": _MEGASCALE_PORT,
+        "MEGASCALE_NUM_SLICES": str(cluster.slices),
+        "MEGASCALE_SLICE_ID": str(seat.node_rank * cluster.slices // cluster.nodes),
+    }
+
+
+def _seat_values(seat: RankInfo) -> dict[str, str]:
+    known = {name: str(getattr(seat, name)) for name in ("rank", "world_size", "local_rank", "node_rank")}
+    if seat.coordinator is not None:
+        host, _, port = seat.coordinator.rpartition(":")
+        known |= {"coordinator": seat.coordinator, "coordinator_host": host.strip("[]"), "coordinator_port": port}
+    return known
+
+
+def _varies(part: Part) -> bool:
+    return part.layer in _EXPANDED_LAYERS and placeholders.has_placeholder(part.text)
+
+
+def _expanded(part: Part, known: Mapping[str, str]) -> Part:
+    return replace(part, value=placeholders.expand(part.value or "", known), text=placeholders.expand(part.text, known))
+
+
+def without_launching_shell(environ: Mapping[str, str], resolved: Resolved) -> dict[str, str]:
+    """The launcher's environment as a node's own, less what only the shell layer may bring or nothing may."""
+    named = {*resolved.config.env_from_shell, *resolved.secrets}
+    return {name: text for name, text in environ.items() if not (is_captured(name) or is_banned(name) or name in named)}

@@ -1,0 +1,37 @@
+"""Lines of JSON over a socket."""
+
+import json
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+
+class Channel:
+    """Lines of JSON over a socket. Any thread may send."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._lines = connection.makefile("rb")
+        self._sending = threading.Lock()
+
+    def send(self, data: Any) -> None:
+        """Send, unless the other end has gone: whoever reads this channel deals with that."""
+        line = json.dumps(data).encode() + b"\n"
+        with self._sending:
+            try:
+                self._socket.sendall(line)
+            except OSError:
+                return
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            while (line := self._lines.readline()).endswith(b"\n"):
+                yield json.loads(line)
+        except OSError:
+            return
+
+    def close(self) -> None:
+        with self._sending:
+            self._lines.close()
+            self._socket.close()

@@ -1,0 +1,65 @@
+"""The owner's side of a keeper: start a command, wait for it, kill all that it started."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from grug.errors import LaunchError
+from grug.process.channel import Channel
+
+_KEEPER = str(Path(__file__).with_name("subreaper.py"))
+
+
+class ProcessTree:
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        *,
+        scratch: Path,
+        pass_fds: Sequence[int] = (),
+        cpus: Sequence[int] | None = None,
+    ) -> None:
+        """Start `command` with exactly `env`. The folder `scratch` is removed when it ends."""
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-I", "-S", _KEEPER, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
+                pass_fds=[theirs.fileno(), *pass_fds],
+                start_new_session=True,
+            )
+        assert self._keeper.stdout is not None
+        self.output = self._keeper.stdout
+        self._channel = Channel(self._socket)
+        self._channel.send(
+            {"command": command, "env": dict(env), "pass_fds": pass_fds, "cpus": cpus, "remove": str(scratch)}
+        )
+        answer = next(iter(self._channel), {"error": "its keeper process did not start"})
+        if "error" in answer:
+            self.wait()
+            self.output.close()
+            raise LaunchError(f"cannot run {command[0]}: {answer['error']}. Check the command, and PATH on this node.")
+        self.pid = int(answer["pid"])
+
+    def wait(self) -> int | None:
+        """Wait until the whole tree is gone. Returns the command's exit status, or None if `kill` ended it."""
+        news = list(self._channel)
+        self._keeper.wait()
+        self._channel.close()
+        return news[0]["returncode"] if news else -signal.SIGKILL
+
+    def terminate(self) -> None:
+        """Send the command's process group SIGTERM. The tree then lasts until that whole group has exited."""
+        self._channel.send("terminate")
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)

@@ -1,0 +1,92 @@
+"""Completes a worker's plan with what only its node knows, and proves the result before anything trains."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from grug.config.env.secrets import looks_secret
+from grug.config.resolved import Resolved
+from grug.config.sections.memory import AllocatorConfig
+from grug.errors import ConfigError, LaunchError
+from grug.hostmem import allocator
+from grug.hostmem.forecast import forecast
+from grug.hostmem.process import node_memory
+from grug.planning.plan import RankInfo, materialize
+from grug.process.scratch import make_scratch
+from grug.protocol import SUPERVISOR_SOCKET, Prepare, WorkerSpec
+from grug.rundir.directory import RunDirectory
+from grug.rundir.stored_config import open_directory
+from grug.supervisor import devices
+
+# -P keeps the working directory off sys.path, where a user's files could shadow what the trainer imports.
+_BUILT_IN_TRAINER = (sys.executable, "-P", "-m", "grug.train")
+
+
+@dataclass(frozen=True)
+class Setup:
+    resolved: Resolved
+    seat: RankInfo
+    briefing: WorkerSpec
+    directory: RunDirectory
+    command: tuple[str, ...]
+    env: dict[str, str] = field(repr=False)
+    policy: AllocatorConfig
+    scratch: Path
+    record: dict[str, Any]
+    """The environment and its origins, safe to store."""
+    warnings: tuple[str, ...]
+
+    @property
+    def secrets(self) -> list[str]:
+        return [value for name, value in self.env.items() if looks_secret(name)]
+
+
+def set_up(order: Prepare) -> Setup:
+    briefing = WorkerSpec(**order.briefing)
+    resolved = Resolved.from_json(briefing.resolved, secrets=order.secrets)
+    seat = RankInfo(**order.seat)
+    planned = materialize(resolved, seat, os.environ if order.node_env is None else order.node_env)
+    directory = _shared_directory(resolved, briefing)
+    cluster = resolved.config.cluster
+    if problem := forecast(resolved.config, resolved.mesh, node_memory()).problem:
+        raise ConfigError(problem)
+    warnings = devices.platform_warnings(cluster, planned)
+    cpus = devices.nearby_cpus(planned.env) if cluster.profile.platform == "gpu" else None
+    scratch = make_scratch()
+    try:
+        demanded = resolved.origins.get("allocator.kind", "default") != "default"
+        preload = allocator.preload(planned.allocator, planned.env, demanded=demanded, scratch=scratch)
+        env = {"PYTHONUNBUFFERED": "1", **planned.env, **preload.env}
+        probed = allocator.probe(preload.policy, env)
+    except BaseException:
+        shutil.rmtree(scratch)
+        raise
+    env |= {SUPERVISOR_SOCKET: str(scratch / "socket"), "GRUG_NODE_ADDRESS": order.address}
+    record: dict[str, Any] = planned.to_json() | {"allocator": probed | {"library": preload.library}, "cpus": cpus}
+    record["env"] = record["env"] | preload.env
+    command = planned.command or _BUILT_IN_TRAINER
+    return Setup(
+        resolved,
+        seat,
+        briefing,
+        directory,
+        command,
+        env,
+        preload.policy,
+        scratch,
+        record,
+        (*warnings, *preload.warnings),
+    )
+
+
+def _shared_directory(resolved: Resolved, briefing: WorkerSpec) -> RunDirectory:
+    directory = open_directory(resolved)
+    if not directory.shows_attempt(briefing.attempt, briefing.run_id):
+        raise LaunchError(
+            f"this node does not see the run directory {briefing.run_dir}. "
+            "Set run.dir to a filesystem that every node mounts at that path, or to s3:// or gs://."
+        )
+    return directory

@@ -1,0 +1,101 @@
+"""Serves one rank for a whole launch: each attempt gets a fresh child, so a restart needs no new placement."""
+
+import queue
+import random
+import socket
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+
+from grug.errors import ConfigError, GrugError, LaunchError
+from grug.protocol import (
+    Envelope,
+    Exited,
+    Failed,
+    Kill,
+    Message,
+    PortReserved,
+    Prepare,
+    Prepared,
+    ReservePort,
+    Start,
+)
+from grug.supervisor.child import Child
+from grug.supervisor.setup import set_up
+
+# Above Ray's worker ports and below the ephemeral range, where any outgoing connection could take the port.
+COORDINATOR_PORTS = range(20000, 32000)
+
+
+class Supervisor:
+    def __init__(self, emit: Callable[[Envelope], None]) -> None:
+        self._emit = emit
+        self._orders: queue.SimpleQueue[Envelope | None] = queue.SimpleQueue()
+        self._child: Child | None = None
+        self._reserved: socket.socket | None = None
+        self._thread = threading.Thread(target=self._serve, name="grug-supervisor", daemon=True)
+        self._thread.start()
+
+    def deliver(self, order: Envelope) -> None:
+        self._orders.put(order)
+
+    def close(self) -> None:
+        self._orders.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while (order := self._orders.get()) is not None:
+            reply = partial(self._reply, order.attempt, order.rank)
+            try:
+                self._obey(order.message, reply)
+            except GrugError as error:
+                reply(Failed("config" if isinstance(error, ConfigError) else "launch", str(error)))
+            except Exception:
+                # The launcher waits for an answer to each order, so even a bug here must give one.
+                reply(Failed("launch", f"the supervisor failed:\n{traceback.format_exc()}"))
+        self._dismiss()
+
+    def _reply(self, attempt: int, rank: int, message: Message) -> None:
+        self._emit(Envelope(attempt, rank, message))
+
+    def _obey(self, order: Message, reply: Callable[[Message], None]) -> None:
+        match order:
+            case ReservePort():
+                self._reserved = reserve_port()
+                reply(PortReserved(self._reserved.getsockname()[1]))
+            case Prepare():
+                setup = set_up(order)
+                self._child = Child(setup, reply)
+                reply(Prepared(setup.record, list(setup.warnings)))
+            case Start() if self._child is not None:
+                self._release_port()
+                self._child.start()
+            case Kill():
+                if not self._dismiss():
+                    reply(Exited(None, []))
+            case _ if self._child is not None:
+                self._child.obey(order)
+
+    def _dismiss(self) -> bool:
+        """End the attempt's child. Returns whether it had started, and so has reported its own exit."""
+        self._release_port()
+        child, self._child = self._child, None
+        return child is not None and child.end()
+
+    def _release_port(self) -> None:
+        if self._reserved is not None:
+            self._reserved.close()
+            self._reserved = None
+
+
+def reserve_port() -> socket.socket:
+    for port in random.SystemRandom().sample(COORDINATOR_PORTS, 200):
+        reserved = socket.socket()
+        try:
+            reserved.bind(("", port))
+            return reserved
+        except OSError:
+            reserved.close()
+    first, last = COORDINATOR_PORTS[0], COORDINATOR_PORTS[-1]
+    raise LaunchError(f"no port from {first} to {last} is free for the coordinator. Free some on this node.")

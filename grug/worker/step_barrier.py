@@ -1,0 +1,45 @@
+"""A rank's side of agreeing on a step that the cadence alone does not fix.
+
+Asked for its position, a rank answers from the link's thread, and passes no further step until the launcher has
+chosen one that no rank has passed. Between such requests the gate costs a lock, and no message or collective.
+"""
+
+import threading
+
+from grug.protocol import AskPosition, AtStep, Position
+from grug.worker.link import Link
+
+
+class StepBarrier:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._changed = threading.Condition()
+        self._passed = 0
+        self._closed = False
+        self._orders: list[AtStep] = []
+        link.on(AskPosition, self._answer)
+        link.on(AtStep, self._open)
+
+    def start_from(self, step: int) -> None:
+        with self._changed:
+            self._passed = step
+
+    def pass_step(self, step: int) -> list[AtStep]:
+        """The orders that fall on this step."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._closed)
+            self._passed = step
+            due = [order for order in self._orders if order.step <= step]
+            self._orders = [order for order in self._orders if order.step > step]
+        return due
+
+    def _answer(self, _: AskPosition) -> None:
+        with self._changed:
+            self._closed = True
+            self._link.send(Position(self._passed))
+
+    def _open(self, order: AtStep) -> None:
+        with self._changed:
+            self._closed = False
+            self._orders.append(order)
+            self._changed.notify_all()

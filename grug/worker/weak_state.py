@@ -1,0 +1,30 @@
+"""A view of the newest state that keeps none of its buffers alive, for a loop that ends early with `break`."""
+
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+
+
+class WeakState:
+    def __init__(self, state: Any) -> None:
+        leaves, self._structure = jax.tree.flatten(state)
+        try:
+            self._leaves: list[Any] = list(map(weakref.ref, leaves))
+        except TypeError:
+            self._leaves = list(map(_weakly, leaves))
+
+    def state(self) -> tuple[bool, Any]:
+        """Whether the state is still whole and, if so, the state."""
+        leaves = [leaf() if isinstance(leaf, weakref.ref) else leaf for leaf in self._leaves]
+        if any(leaf is None or (isinstance(leaf, jax.Array) and leaf.is_deleted()) for leaf in leaves):
+            return False, None
+        return True, jax.tree.unflatten(self._structure, leaves)
+
+
+def _weakly(leaf: Any) -> Any:
+    try:
+        return weakref.ref(leaf)
+    except TypeError:
+        return leaf if isinstance(leaf, int | float | np.generic) else None
