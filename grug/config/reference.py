@@ -15,7 +15,7 @@ Json = dict[str, Any]
 _HEADER = """\
 # Settings
 
-Every key of a config. [Configs](config.md) says how values are written and which layer wins.
+Every key of a config. [Configs](../guides/config.md) says how values are written and which layer wins.
 `scripts/generate-reference` writes this page from the dataclasses, so make changes there.
 """
 # An editor gives 1.10 and true their YAML types, where grug keeps the text.
@@ -25,7 +25,7 @@ _ANY_SCALAR = ["string", "number", "boolean"]
 def generated_files() -> dict[str, str]:
     """The text of each generated file, by its path in the repository."""
     return {
-        "docs/reference.md": reference_page(LaunchConfig),
+        "docs/reference/settings.md": reference_page(LaunchConfig),
         "docs/config.schema.json": json.dumps(json_schema(LaunchConfig), indent=2) + "\n",
     }
 
