@@ -9,6 +9,18 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: starts real processes or takes seconds; left out by scripts/test --fast")
+
+
+# First, so that `-m` sees the marks.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cli" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture
 def cli(tmp_path):
     """The real `grug` command, in a folder of its own. The test fails if it leaves a process behind."""

@@ -31,9 +31,15 @@ SMALL_MODEL = [
 ]
 
 
-def loop(*hooks):
-    """The words that make tests/support/loop.py the workers' command."""
-    return ["--", sys.executable, "-P", str(Path(__file__).with_name("loop.py")), *hooks]
+def program(path, *args):
+    """The words that make a Python file the workers' command. Programs live in `programs/` beside their tests."""
+    return ["--", sys.executable, str(path), *map(str, args)]
+
+
+def loop(*scenario):
+    """The words that make support/loop.py the workers' command: `loop()`, or `loop(file, class_name, *args)`."""
+    entry = "string_loop.py" if scenario and isinstance(scenario[0], str) else "run_loop.py"
+    return ["--", sys.executable, "-P", str(Path(__file__).with_name(entry)), *map(str, scenario)]
 
 
 def eventually(condition, what="the condition"):

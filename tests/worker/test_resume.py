@@ -2,7 +2,10 @@ import re
 import shutil
 from pathlib import Path
 
-from support.harness import ALONE, LOCAL, SMALL_MODEL, loop
+from support.harness import ALONE, LOCAL, SMALL_MODEL, loop, program
+
+PROGRAMS = Path(__file__).with_name("programs")
+SCENARIOS = PROGRAMS / "resume.py"
 
 
 def test_the_same_command_resumes_with_the_losses_of_an_unbroken_run(cli):
@@ -36,20 +39,20 @@ def test_a_resume_on_other_text_of_the_same_size_says_so(cli):
 
 
 def test_tracked_states_that_differ_are_warned_of_on_another_process_count(cli):
-    hook = loop("start:worker.track('shard', lambda: rank, lambda was: print('has the shard of', was))")
-    cli.run(LOCAL, "run.steps=1", *hook)
-    output = cli.run(*ALONE, "run.steps=2", *hook)
+    command = loop(SCENARIOS, "TrackOwnRank")
+    cli.run(LOCAL, "run.steps=1", *command)
+    output = cli.run(*ALONE, "run.steps=2", *command)
     assert "has the shard of 0" in output and "warning: worker.track saved differing states of 2 ranks" in output
 
 
 def test_resume_from_another_shell_keeps_state_loader_and_environment(cli):
-    show = "after:print(step, os.environ['NCCL_DEBUG'], os.path.basename(os.getcwd()), state['momentum'].sharding.spec)"
+    show = loop(SCENARIOS, "ShowSurroundings")
     shell = {"NCCL_DEBUG": "INFO", "HF_TOKEN": "hunter22"}
-    cli.run(LOCAL, "run.steps=6", *loop(show), env=shell)
+    cli.run(LOCAL, "run.steps=6", *show, env=shell)
     unbroken = cli.losses()
 
     cli.run_dir += "-resumed"
-    cli.run(LOCAL, "run.steps=3", "env_from_shell=HF_TOKEN", *loop(show), env=shell)
+    cli.run(LOCAL, "run.steps=3", "env_from_shell=HF_TOKEN", *show, env=shell)
     cli.run_dir = shutil.move(cli.run_dir, cli.run_dir + "-moved")
     cli.program = ["env", "-C", "/", *cli.program]
     assert "HF_TOKEN" in cli("resume", cli.run_dir, code=2)
@@ -63,7 +66,7 @@ def test_resume_from_another_shell_keeps_state_loader_and_environment(cli):
 def test_a_new_run_starts_from_anothers_checkpoint(cli):
     cli.run(*ALONE, "run.steps=4", "checkpoint.every_steps=2", *loop())
     source, second = cli.run_dir, cli.status()["checkpoints"][0]["path"]
-    show = loop("after:print('step', step, 'has seen', state['seen'])")
+    show = loop(SCENARIOS, "ShowStepsSeen")
 
     cli.run_dir += "-newest"
     assert "step 1 has seen 5" in cli.run(*ALONE, "run.steps=1", f"run.init_from={source}", *show)
@@ -101,19 +104,11 @@ def test_damage_that_one_rank_sees_makes_all_fall_back_and_never_to_step_0(cli):
 
 def test_a_loop_that_would_ignore_the_checkpoints_is_refused(cli):
     cli.run(*ALONE, "run.steps=2", *loop())
-    assert "Call worker.restore_or_init()" in cli.run(*ALONE, *loop("start:next(worker.steps())"), code=2)
+    assert "Call worker.restore_or_init()" in cli.run(*ALONE, *loop(SCENARIOS, "StepWithoutRestoring"), code=2)
 
 
 def test_resuming_needs_no_more_memory_than_training(cli):
-    command = cli.script("""
-        import jax, jax.numpy as jnp, grug
-        with grug.Worker.start() as worker:
-            sharding = jax.NamedSharding(worker.mesh, jax.P("expert"))
-            state = worker.restore_or_init(lambda: [jnp.ones(2**24, device=sharding) for _ in range(6)])
-            step_function = jax.jit(lambda state: [leaf + 1 for leaf in state], donate_argnums=0)
-            for step in worker.steps():
-                worker.finish_step(state := step_function(state))
-    """)
+    command = program(PROGRAMS / "large_state.py")
     small_saves = [*ALONE, "checkpoint.staging_per_process=32MiB"]
     peaks = []
     for steps in (2, 4):
