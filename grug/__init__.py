@@ -1,4 +1,8 @@
-"""Launch expert-parallel JAX training on Ray. Only the names in `__all__` are public."""
+"""Launch expert-parallel JAX training on Ray.
+
+`load` resolves a config, `plan` shows what it would run, and `run` or `submit` starts it. A training script
+uses `Worker` for its steps and checkpoints. Only the names in `__all__` are public.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -36,27 +40,22 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that planning loads neither JAX nor Ray.
 _EXPORTS = {
     "grug.cli.recipe": ["main"],
-    "grug.config.sections.faults": ["FaultsConfig"],
-    "grug.config.sections.memory": ["MemoryConfig", "OffloadConfig"],
     "grug.config.loading": ["load"],
-    "grug.config.schema": [
-        "AllocatorConfig",
-        "CheckpointConfig",
-        "ClusterConfig",
-        "ExportConfig",
-        "LaunchConfig",
-        "RunConfig",
-    ],
+    "grug.config.schema": ["LaunchConfig"],
+    "grug.config.sections.checkpoint": ["CheckpointConfig"],
+    "grug.config.sections.cluster": ["ClusterConfig"],
+    "grug.config.sections.faults": ["FaultsConfig", "WatchConfig"],
+    "grug.config.sections.memory": ["AllocatorConfig", "MemoryConfig", "OffloadConfig"],
+    "grug.config.sections.run": ["ExportConfig", "RunConfig"],
     "grug.config.sections.trainer": ["DataConfig", "ModelConfig", "OptimizerConfig", "TrainerConfig"],
     "grug.config.units": ["ByteSize", "Duration"],
-    "grug.config.watch": ["WatchConfig"],
     "grug.errors": ["ConfigError", "LaunchError", "RunFailed"],
     "grug.launcher.launch": ["run"],
-    "grug.planning.plan": ["plan"],
     "grug.launcher.submission": ["submit"],
     "grug.offload.memory": ["on_host"],
     "grug.offload.pieces": ["update_in_pieces"],
     "grug.offload.reference": ["Reference"],
+    "grug.planning.plan": ["plan"],
     "grug.worker.worker": ["Worker"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
