@@ -1,5 +1,6 @@
 # A model of 535B parameters on 704 GB200s, after the Marin project's run. The gb200 profile gives its environment.
-# Set run.dir, cluster.address, trainer.data.paths and trainer.data.tokenizer. docs/hero.md says what is assumed.
+# Set run.dir, cluster.address, trainer.data.paths and trainer.data.tokenizer.
+# "The hero run" in docs/guides/trainer.md says what is assumed.
 run:
   name: hero
   steps: 100000

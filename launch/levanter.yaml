@@ -1,4 +1,4 @@
-# Levanter's train_lm, unchanged, from an environment of its own. See docs/levanter.md.
+# Levanter's train_lm, unchanged, from an environment of its own. See docs/guides/wrapping.md.
 # Only the CPU path has run. For GPUs and TPUs the flags are checked against the source of Levanter and JAX.
 #
 #   grug run launch/levanter.yaml run.name=NAME run.steps=50000 cluster.accelerator=h100 cluster.nodes=4 \

@@ -1,4 +1,4 @@
-# MaxText 0.2.7, unchanged, from an environment of its own. See docs/maxtext.md.
+# MaxText 0.2.7, unchanged, from an environment of its own. See docs/guides/wrapping.md.
 #
 #   grug run launch/maxtext.yaml cluster.accelerator=v5p cluster.nodes=16 run.dir=gs://BUCKET/runs/moe \
 #       -- /opt/maxtext/bin/python launch/maxtext_shim.py moe.yml
