@@ -1,20 +1,120 @@
 """The messages between a worker's process, its supervisor and the launcher.
 
 They travel as lines of JSON and are never stored: all three ends come from one copy of grug.
+This module does no I/O and imports nothing that does, so that pure code can use it.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, NotRequired, Self, TypedDict
 
 SUPERVISOR_SOCKET = "GRUG_SUPERVISOR"
 EVERY_RANK = -1
 EVERY_ATTEMPT = 0
 
+FailureKind = Literal["config", "launch", "error", "killed", "hang", "oom"]
+ActivityKind = Literal["phase", "compile", "save"]
+# A metric is a number or an array of numbers, as nested lists.
+Metric = float | list["Metric"]
+Metrics = dict[str, Metric]
+
 _TYPES: dict[str, type["Message"]] = {}
+
+
+# What messages carry
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    """A node that the backend has placed ranks on."""
+
+    host: str
+    address: str
+    """How the other nodes reach it."""
+    gpus: tuple[str, ...] = ()
+    """The GPUs that the backend gave the gang here, in the order of the local ranks."""
+    id: str = ""
+    """The backend's own name for it."""
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """A worker's place in the gang."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    node_rank: int
+    coordinator: str | None = None
+    """`host:port`. A plan cannot know it, and leaves its placeholders as they are."""
+    gpus: str | None = None
+    """The GPUs that Ray gave it, with commas between. By default a node's are dealt out in order."""
+
+
+class AllocatorSettings(TypedDict):
+    """The allocator's settings as a process reads them back. The system allocator has only a `kind`."""
+
+    kind: str
+    version: NotRequired[str]
+    dirty_decay_ms: NotRequired[int]
+    muzzy_decay_ms: NotRequired[int]
+    arenas: NotRequired[int]
+    background_thread: NotRequired[bool]
+    reuse_large: NotRequired[bool]
+
+
+class ProbedAllocator(AllocatorSettings):
+    """What a bare Python read back on the node, and the library that was preloaded into it."""
+
+    library: str | None
+
+
+class DecaySettings(TypedDict, total=False):
+    """The `allocator` settings that can change in a live run."""
+
+    dirty_decay_ms: int
+    muzzy_decay_ms: int
+
+
+class CadenceSettings(TypedDict, total=False):
+    """The `checkpoint` settings that can change in a live run, as a config file would give them."""
+
+    every_steps: int | None
+    every_time: str | None
+    keep_last: int
+    keep_every_steps: int | None
+
+
+class EnvironmentRecord(TypedDict):
+    """What one rank runs with, as the run directory stores it. Secrets are masked."""
+
+    rank: int
+    node: int
+    command: list[str] | None
+    env: dict[str, str | None]
+    origins: dict[str, str | dict[str, str]]
+    """For each variable, where it was set. One that is merged from options has an origin for each option."""
+    allocator: ProbedAllocator
+    cpus: list[int] | None
+    """The CPUs that it is pinned to, if any."""
+
+
+class StoredConfig(TypedDict):
+    """What `Resolved.to_json` gives: everything but the values of secrets."""
+
+    config: dict[str, Any]
+    origins: dict[str, str]
+    environment: list[dict[str, Any]]
+    warnings: list[str]
+    schema: dict[str, str]
+
+
+# Messages and their addresses
 
 
 @dataclass(frozen=True)
 class Message:
+    """The base of all messages. One whose fields are not plain JSON overrides `to_json` and `_from_fields`."""
+
     # A message that is not urgent waits a moment for others, so that they travel in one batch.
     urgent: ClassVar[bool] = True
 
@@ -26,7 +126,12 @@ class Message:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Message":
-        return _TYPES[data["type"]](**{key: value for key, value in data.items() if key != "type"})
+        fields = data.copy()
+        return _TYPES[fields.pop("type")]._from_fields(fields)
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        return cls(**fields)
 
 
 class Envelope(NamedTuple):
@@ -61,9 +166,17 @@ class Waiting(Message):
 
 @dataclass(frozen=True)
 class Placed(Message):
-    nodes: list[dict[str, Any]]
-    """In node order: the `host` name, the `address` that other nodes reach it by, and any `gpus`."""
+    nodes: list[NodeInfo]
+    """In the order of their node ranks."""
     warnings: list[str] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"nodes": [vars(node) for node in self.nodes]}
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        nodes = [NodeInfo(**node | {"gpus": tuple(node["gpus"])}) for node in fields["nodes"]]
+        return cls(nodes, fields["warnings"])
 
 
 @dataclass(frozen=True)
@@ -90,17 +203,24 @@ class PortReserved(Message):
 class Prepare(Message):
     """Work out the worker's environment on its node, and try it on a probe."""
 
-    seat: dict[str, Any]
+    rank: RankInfo
     address: str
-    briefing: dict[str, Any]
+    spec: "WorkerSpec"
     secrets: dict[str, str] = field(repr=False)
     node_env: dict[str, str] | None = field(repr=False)
     """Stands in for the supervisor's own environment when the node is the launcher's machine."""
 
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"rank": vars(self.rank), "spec": vars(self.spec)}
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        return cls(rank=RankInfo(**fields.pop("rank")), spec=WorkerSpec(**fields.pop("spec")), **fields)
+
 
 @dataclass(frozen=True)
 class Prepared(Message):
-    environment: dict[str, Any]
+    environment: EnvironmentRecord
     warnings: list[str]
 
 
@@ -112,7 +232,7 @@ class Start(Message):
 @dataclass(frozen=True)
 class Running(Message):
     pid: int
-    allocator: dict[str, Any] | None
+    allocator: AllocatorSettings | None
     """As the process read it back, or None while no Python process has reported."""
 
 
@@ -129,7 +249,7 @@ class StepSeen(Message):
     urgent = False
     step: int
     seconds: float
-    metrics: dict[str, float]
+    metrics: Metrics
 
 
 @dataclass(frozen=True)
@@ -144,8 +264,7 @@ class Usage(Message):
 
 @dataclass(frozen=True)
 class SetDecay(Message):
-    decay: dict[str, int]
-    """`dirty_decay_ms`, `muzzy_decay_ms` or both."""
+    decay: DecaySettings
 
 
 @dataclass(frozen=True)
@@ -183,7 +302,7 @@ class Exited(Message):
 class Failed(Message):
     """`config` and `launch` mean that training could not begin."""
 
-    kind: str
+    kind: FailureKind
     message: str
     final: bool = False
     """A restart cannot help."""
@@ -204,7 +323,7 @@ class AllocatorReport(Message):
     """Every Python process of a worker sends this before it runs any of its own code."""
 
     pid: int
-    allocator: dict[str, Any]
+    allocator: AllocatorSettings
 
 
 @dataclass(frozen=True)
@@ -212,7 +331,7 @@ class AllocatorChanged(Message):
     """What a process reads back after a `SetDecay`."""
 
     pid: int
-    allocator: dict[str, Any]
+    allocator: AllocatorSettings
 
 
 @dataclass(frozen=True)
@@ -237,7 +356,7 @@ class Join(Message):
 
 @dataclass(frozen=True)
 class WorkerSpec(Message):
-    resolved: dict[str, Any]
+    resolved: StoredConfig
     run_dir: str
     run_id: str
     attempt: int
@@ -281,7 +400,7 @@ class StepDone(Message):
     urgent = False
     step: int
     seconds: float
-    metrics: dict[str, Any]
+    metrics: Metrics
     gap_seconds: float = 0.0
     """From the end of the step before to the start of this one: a wait for a save, a collection, an evaluation."""
     waited_seconds: float = 0.0
@@ -290,10 +409,10 @@ class StepDone(Message):
 
 @dataclass(frozen=True)
 class Busy(Message):
-    """A `phase`, a `compile` or a wait for a `save` begins or has `ended`."""
+    """A `phase`, a `compile` or a wait for a `save` begins or has `ended`. Phases nest, and each has its own two."""
 
     urgent = False
-    kind: str
+    kind: ActivityKind
     ended: bool = False
     name: str = ""
     seconds: float = 0.0
@@ -320,7 +439,7 @@ class AtStep(ForWorker):
     step: int
     save: bool
     then_stop: bool
-    cadence: dict[str, Any] | None
+    cadence: CadenceSettings | None
     """The `checkpoint` settings from this step on, if they change."""
 
 
@@ -328,7 +447,7 @@ class AtStep(ForWorker):
 class Cadence(Message):
     """The `checkpoint` settings that this rank now has."""
 
-    settings: dict[str, Any]
+    settings: CadenceSettings
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable
 
 from grug.config.sections.cluster import ClusterConfig
-from grug.protocol import EVERY_RANK, Envelope, Place, Placed
+from grug.protocol import EVERY_RANK, Envelope, NodeInfo, Place, Placed
 from grug.supervisor import Supervisor
 
 
@@ -15,7 +15,7 @@ class LocalBackend:
 
     def send(self, envelope: Envelope) -> None:
         if isinstance(envelope.message, Place):
-            self._receive(envelope._replace(message=Placed([{"host": socket.gethostname(), "address": "127.0.0.1"}])))
+            self._receive(envelope._replace(message=Placed([NodeInfo(socket.gethostname(), "127.0.0.1")])))
             return
         for rank in range(len(self._supervisors)) if envelope.rank == EVERY_RANK else [envelope.rank]:
             self._supervisors[rank].deliver(envelope._replace(rank=rank))

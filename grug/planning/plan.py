@@ -15,25 +15,12 @@ from grug.config.sections.cluster import ClusterConfig
 from grug.config.sections.memory import AllocatorConfig
 from grug.errors import ConfigError
 from grug.hostmem.forecast import Forecast, forecast
+from grug.protocol import RankInfo as RankInfo
 
 # The rest of a node's environment reaches the worker too, but is not grug's to record.
 _RECORDED_PREFIXES = ("XLA_", "JAX_", "NCCL_", "MALLOC_", "TPU_", "CUDA_", "LD_PRELOAD", "LIBTPU")
 _MEGASCALE_PORT = "8081"
 _EXPANDED_LAYERS = (Layer.DEFAULT, Layer.PROFILE, Layer.CONFIG, Layer.COMMAND_LINE)
-
-
-@dataclass(frozen=True)
-class RankInfo:
-    """A worker's place in the gang."""
-
-    rank: int
-    world_size: int
-    local_rank: int
-    node_rank: int
-    coordinator: str | None = None
-    """`host:port`. A plan cannot know it, and leaves its placeholders as they are."""
-    gpus: str | None = None
-    """The GPUs that Ray gave it, with commas between. By default a node's are dealt out in order."""
 
 
 @dataclass(frozen=True)

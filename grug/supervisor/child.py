@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import psutil
 
@@ -21,6 +20,8 @@ from grug.protocol import (
     SUPERVISOR_SOCKET,
     AllocatorChanged,
     AllocatorReport,
+    AllocatorSettings,
+    DecaySettings,
     DumpStacks,
     Exited,
     Failed,
@@ -60,11 +61,11 @@ class Child:
         self._gone = threading.Event()
         self._reaper: threading.Thread | None = None
         self._readers: list[threading.Thread] = []
-        self._pythons: dict[int, dict[str, Any]] = {}
+        self._pythons: dict[int, AllocatorSettings] = {}
         # What the processes have read back since their start, after a change of the decay.
-        self._changed: dict[int, dict[str, Any]] = {}
+        self._changed: dict[int, AllocatorSettings] = {}
         self._proven_pid: int | None = None
-        self._decay: dict[str, int] = {}
+        self._decay: DecaySettings = {}
         self._reporting = threading.Lock()
         self._worker: Channel | None = None
         self._worker_pid: int | None = None
@@ -116,7 +117,7 @@ class Child:
         self._reaper.join()
         return True
 
-    def _post_decay(self, decay: dict[str, int]) -> None:
+    def _post_decay(self, decay: DecaySettings) -> None:
         """Every Python of the worker looks at this file, those that start later included."""
         self._decay |= decay
         draft = self._setup.scratch / "decay.draft"

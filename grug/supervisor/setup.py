@@ -5,7 +5,7 @@ import shutil
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from grug.config.env.secrets import looks_secret
 from grug.config.resolved import Resolved
@@ -14,9 +14,9 @@ from grug.errors import ConfigError, LaunchError
 from grug.hostmem import allocator
 from grug.hostmem.forecast import forecast
 from grug.hostmem.process import node_memory
-from grug.planning.plan import RankInfo, materialize
+from grug.planning.plan import materialize
 from grug.process.scratch import make_scratch
-from grug.protocol import SUPERVISOR_SOCKET, Prepare, WorkerSpec
+from grug.protocol import SUPERVISOR_SOCKET, EnvironmentRecord, Prepare, RankInfo, WorkerSpec
 from grug.rundir.directory import RunDirectory
 from grug.rundir.stored_config import open_directory
 from grug.supervisor import devices
@@ -35,7 +35,7 @@ class Setup:
     env: dict[str, str] = field(repr=False)
     policy: AllocatorConfig
     scratch: Path
-    record: dict[str, Any]
+    record: EnvironmentRecord
     """The environment and its origins, safe to store."""
     warnings: tuple[str, ...]
 
@@ -45,9 +45,9 @@ class Setup:
 
 
 def set_up(order: Prepare) -> Setup:
-    briefing = WorkerSpec(**order.briefing)
+    briefing = order.spec
     resolved = Resolved.from_json(briefing.resolved, secrets=order.secrets)
-    seat = RankInfo(**order.seat)
+    seat = order.rank
     planned = materialize(resolved, seat, os.environ if order.node_env is None else order.node_env)
     directory = _shared_directory(resolved, briefing)
     cluster = resolved.config.cluster
@@ -77,7 +77,7 @@ def set_up(order: Prepare) -> Setup:
         env,
         preload.policy,
         scratch,
-        record,
+        cast(EnvironmentRecord, record),
         (*warnings, *preload.warnings),
     )
 

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 
-from grug.protocol import StepSeen
+from grug.protocol import Metrics, StepSeen
 
 # A pattern is tried at every position of a line, so its cost can grow with the square of the length.
 _LONGEST_LINE = 4000
@@ -32,14 +32,14 @@ class StepReader:
             seconds, self._last_at = (now - self._last_at) / steps, now
             yield from (StepSeen(step, seconds, metrics) for step, metrics in found)
 
-    def _parse(self, line: str) -> tuple[int, dict[str, float]] | None:
+    def _parse(self, line: str) -> tuple[int, Metrics] | None:
         if (match := self._pattern.search(_COLOUR.sub("", line[:_LONGEST_LINE]))) is None:
             return None
         named = match.groupdict()
         digits = re.sub("[,_]", "", (named.pop("step") if "step" in named else match[1]) or "").strip()
         if not (digits.isdecimal() and len(digits) < 19):
             return None
-        metrics = {}
+        metrics: Metrics = {}
         for name, text in named.items():
             with contextlib.suppress(TypeError, ValueError):
                 metrics[name] = float(text)

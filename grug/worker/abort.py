@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from grug.errors import EXIT_FAILED, ConfigError, GrugError, LaunchError, RunFailed
-from grug.protocol import Failed
+from grug.protocol import Failed, FailureKind
 from grug.worker.link import Link
 
 
@@ -18,6 +18,7 @@ def abort(
 
     `linger` lets a save that is under way end. The launcher decides for how long.
     """
+    kind: FailureKind
     if isinstance(error, GrugError):
         kind = "config" if isinstance(error, ConfigError) else "launch" if isinstance(error, LaunchError) else "error"
         message = str(error)

@@ -15,7 +15,6 @@ _COMPILE_EVENTS = "/jax/core/compile/"
 class Activity:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._phases: list[Busy] = []
         self._compiles = 0
         self._lock = threading.RLock()
         # JAX reports a scalar as each stage of a compile begins, and a duration as it ends. Stages nest.
@@ -24,13 +23,11 @@ class Activity:
 
     @contextlib.contextmanager
     def phase(self, name: str, seconds: float) -> Iterator[None]:
-        self._phases.append(Busy("phase", name=name, seconds=seconds))
-        self._link.send(self._phases[-1])
+        self._link.send(Busy("phase", name=name, seconds=seconds))
         try:
             yield
         finally:
-            self._phases.pop()
-            self._link.send(self._phases[-1] if self._phases else Busy("phase", ended=True))
+            self._link.send(Busy("phase", ended=True, name=name))
 
     def _count_compiles(self, event: str, change: int) -> None:
         if event.startswith(_COMPILE_EVENTS):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar, cast
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from grug.config.schema import LaunchConfig
 from grug.config.serialization import plain, with_section
 from grug.config.units import Duration
 from grug.errors import EXIT_STOPPED, ConfigError, RunFailed
-from grug.protocol import Cadence, Leaving, Notice, Ready, StepDone
+from grug.protocol import Cadence, CadenceSettings, Leaving, Notice, Ready, StepDone
 from grug.worker import restoring, runtime
 from grug.worker.abort import abort
 from grug.worker.activity import Activity
@@ -188,7 +188,8 @@ class Worker:
         for order in ordered:
             if order.cadence is not None:
                 self.config = with_section(self.config, "checkpoint", order.cadence)
-                self._link.send(Cadence({key: plain(getattr(self.config.checkpoint, key)) for key in order.cadence}))
+                in_effect = {key: plain(getattr(self.config.checkpoint, key)) for key in order.cadence}
+                self._link.send(Cadence(cast(CadenceSettings, in_effect)))
         policy = self.config.checkpoint
         at_end = step == self._last_step and policy.at_end
         if any(order.save for order in ordered) or at_end or is_due(previous, step, policy):

@@ -98,7 +98,7 @@ class Driver:
             self._tell(Placed(self._placement.nodes, self._placement.warnings))
 
     def _draining_nodes(self, ids: set[str]) -> list[str]:
-        return [node["host"] for node in self._placement.nodes if node["id"] in ids] if self._placement else []
+        return [node.host for node in self._placement.nodes if node.id in ids] if self._placement else []
 
     def _keep_looking_for_drains(self) -> None:
         def warn(ids: set[str]) -> None:

@@ -18,6 +18,7 @@ from grug.config.hardware import nodes_per_expert_group
 from grug.config.resolved import Resolved
 from grug.config.sections.cluster import ClusterConfig
 from grug.errors import LaunchError
+from grug.protocol import NodeInfo
 
 _TRIES = 3
 _LOOK_SECONDS = 2.0
@@ -30,7 +31,7 @@ class Placement:
     release: Callable[[], None]
     actors: list[Any]
     """By rank."""
-    nodes: list[dict[str, Any]]
+    nodes: list[NodeInfo]
     warnings: list[str]
 
 
@@ -105,9 +106,10 @@ def _place_once(resolved: Resolved, patience: PlacementTimeout) -> Placement:
     for first in range(0, len(actors), per_node):
         # Ray hands a node's GPUs to its actors in any order. Local ranks get them in the order of their ids.
         gpus = [gpu for each in described[first : first + per_node] for gpu in each["gpus"]]
-        nodes.append(described[first] | {"gpus": sorted(gpus, key=lambda gpu: (len(gpu), gpu))})
+        gpus.sort(key=lambda gpu: (len(gpu), gpu))
+        nodes.append(NodeInfo(**described[first] | {"gpus": tuple(gpus)}))
     labels = {node["NodeID"]: node["Labels"] for node in ray.nodes()}
-    return Placement(release, actors, nodes, fitting.misfits(cluster, group_nodes, [labels[n["id"]] for n in nodes]))
+    return Placement(release, actors, nodes, fitting.misfits(cluster, group_nodes, [labels[n.id] for n in nodes]))
 
 
 def _reserve_nodes(cluster: ClusterConfig, group_nodes: int, patience: PlacementTimeout) -> PlacementGroup:

@@ -4,7 +4,8 @@ import os
 import queue
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from typing import cast
 
 from grug.errors import StorageError
 from grug.launcher.gang import blame
@@ -14,7 +15,7 @@ from grug.launcher.gang.orders import Orders
 from grug.launcher.gang.verdict import Failure, first_cause, with_memory_advice
 from grug.launcher.gang.watchdog import Overdue
 from grug.planning.plan import RankInfo, without_launching_shell
-from grug.protocol import DumpStacks, Kill, Place, Prepare, ReservePort, Start, WorkerSpec
+from grug.protocol import DumpStacks, Kill, Place, Prepare, ReservePort, Start, StoredConfig, WorkerSpec
 from grug.text import ranks_text
 
 _TICK_SECONDS = 0.25
@@ -91,7 +92,7 @@ class Attempt:
         context, ranks, cluster = self.context, self.gang.ranks, self.context.config.cluster
         node_env = without_launching_shell(os.environ, context.resolved) if cluster.on_this_machine else None
         briefing = WorkerSpec(
-            resolved=context.resolved.to_json(),
+            resolved=cast(StoredConfig, context.resolved.to_json()),
             run_dir=context.directory.url,
             run_id=context.run_id,
             attempt=context.attempt,
@@ -104,7 +105,7 @@ class Attempt:
             seat = RankInfo(
                 rank.rank, len(ranks), rank.rank % cluster.ranks_per_node, rank.node, coordinator, rank.gpus
             )
-            order = Prepare(asdict(seat), rank.address, vars(briefing), dict(context.resolved.secrets), node_env)
+            order = Prepare(seat, rank.address, briefing, dict(context.resolved.secrets), node_env)
             context.send(order, rank.rank)
 
     def _is_only_compiling(self) -> bool:

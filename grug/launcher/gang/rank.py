@@ -1,11 +1,11 @@
 """What the launcher knows about one rank in one attempt."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from grug.config.sections.cluster import ClusterConfig
-from grug.protocol import Usage
+from grug.protocol import AllocatorSettings, NodeInfo, Usage
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Rank:
     address: str
     gpus: str | None
     pid: int | None = None
-    allocator: dict[str, Any] | None = None
+    allocator: AllocatorSettings | None = None
     usage: Usage = field(default_factory=lambda: Usage(0, 0, 0))
     cadence: dict[str, Any] = field(default_factory=dict)
     """The `checkpoint` settings that it has read back after a change."""
@@ -65,11 +65,11 @@ class Rank:
         }
 
 
-def seat_ranks(cluster: ClusterConfig, nodes: Sequence[Mapping[str, Any]]) -> list[Rank]:
+def seat_ranks(cluster: ClusterConfig, nodes: Sequence[NodeInfo]) -> list[Rank]:
     """Ranks fill the nodes in order, and take each node's GPUs in order."""
     ranks: list[Rank] = []
     for index, node in enumerate(nodes):
         for first in range(0, cluster.devices_per_node, cluster.devices_per_rank):
-            gpus = ",".join(node.get("gpus", [])[first : first + cluster.devices_per_rank])
-            ranks.append(Rank(len(ranks), index, node["host"], node["address"], gpus or None))
+            gpus = ",".join(node.gpus[first : first + cluster.devices_per_rank])
+            ranks.append(Rank(len(ranks), index, node.host, node.address, gpus or None))
     return ranks

@@ -5,7 +5,7 @@ Only the launcher's clock is read. It asks every rank for its position, and pick
 """
 
 import time
-from typing import Any
+from typing import Any, cast
 
 from grug.launcher.gang.context import Context
 from grug.launcher.gang.saves import Saves
@@ -68,7 +68,7 @@ class Scheduler:
                 self._agreed_step = agreed
             if self._stop_wanted:
                 self.stop_step = agreed
-            self._context.send(AtStep(agreed, save, self._stop_wanted, self._cadence))
+            self._context.send(AtStep(agreed, save, self._stop_wanted, cast(Any, self._cadence)))
             self._cadence = None
 
     def save_started(self, step: int) -> None:

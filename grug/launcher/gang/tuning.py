@@ -1,7 +1,7 @@
 """Takes a `grug set` to every rank, and answers once each has read the new values back."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from grug.config.live import CADENCE_KEYS, DECAY_KEYS
 from grug.errors import ConfigError, GrugError
@@ -51,7 +51,7 @@ class Tuning:
             self.close()
             return True
         if decay:
-            context.send(SetDecay(decay))
+            context.send(SetDecay(cast(Any, decay)))
         if cadence:
             gang.scheduler.change_cadence(cadence)
         return True
@@ -85,7 +85,7 @@ class Tuning:
                 raise ConfigError("this run has allocator.kind=system, which has no decay. Resume it with jemalloc.")
             if gang.started and any(rank.allocator is None for rank in gang.running):
                 raise ConfigError(f"the decay changes live only inside Python, and none has reported. {relaunch}")
-            if any((rank.allocator or {}).get("kind") == "system" for rank in gang.running):
+            if any(rank.allocator and rank.allocator["kind"] == "system" for rank in gang.running):
                 raise ConfigError("these workers fell back to the system allocator, which has no decay.")
         if given.keys() & CADENCE_KEYS and gang.started and not gang.uses_worker:
             raise ConfigError(f"the cadence of a command that has not started a grug.Worker is its own. {relaunch}")

@@ -26,6 +26,7 @@ class Watchdog:
         self._stepping = False
         self._progress_at: dict[int, float] = {}
         self._busy: dict[tuple[int, str], tuple[float, Busy]] = {}
+        self._phases: dict[int, list[Busy]] = {}
 
     def progress(self, rank: int, now: float) -> None:
         self._progress_at[rank] = now
@@ -35,6 +36,10 @@ class Watchdog:
         self._excused_at, self._stepping = now, True
 
     def busy(self, rank: int, activity: Busy, now: float) -> None:
+        if activity.kind == "phase":
+            phases = self._phases.get(rank, [])
+            phases = self._phases[rank] = phases[:-1] if activity.ended else [*phases, activity]
+            activity = phases[-1] if phases else activity
         if activity.ended:
             self._busy.pop((rank, activity.kind), None)
             self._excused_at = now
