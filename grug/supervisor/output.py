@@ -1,24 +1,35 @@
-"""Turns a worker's output into lines with no secrets in them, and into log segments."""
+"""Reads a worker's output: hides its secrets, stores it as log segments, and reports the lines and steps in it."""
 
 import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import IO
 
 from grug.errors import StorageError
+from grug.process.tree import ProcessTree
+from grug.protocol import Failed, Message, Output, Preempted
+from grug.supervisor.setup import Setup
+from grug.supervisor.steps import StepReader
 
 _LAST_LINES = 30
+_DRAIN_SECONDS = 5
 _FLUSH_SECONDS = 10
+_MOST_RANKS_ECHOED = 8
 _LONGEST_LINE = 1 << 20
 _MOST_UNWRITTEN = 32 << 20
 # Hiding a value such as "1" would garble the log, and protect nothing.
 _SHORTEST_SECRET = 4
-# On CPUs every thread of every collective prints this, in pieces. It goes to the stored log alone.
+# On CPUs every thread of every collective prints this, in pieces. It is stored, but not shown.
 _GLOO_GREETING = re.compile(r"^\[Gloo\] Rank|Expected number of connected peer ranks")
+# JAX's own SIGTERM handler is in C++, where the agent cannot see it. It prints this.
+_JAX_CAUGHT_SIGTERM = "SIGTERM caught at"
 
 
 class Redactor:
+    """Replaces the values of secrets with `***`."""
+
     def __init__(self, secrets: Iterable[str]) -> None:
         # Output is read by line, so each line of a secret is hidden by itself.
         parts = {line.strip() for secret in secrets for line in secret.splitlines()}
@@ -81,7 +92,7 @@ class Log:
 
     def close(self) -> None:
         self._closed.set()
-        # The news of an exit does not wait out a storage outage.
+        # The wait is limited, so that a storage outage does not delay the report of the worker's exit.
         self._writer.join(_FLUSH_SECONDS)
 
     def _keep_writing(self) -> None:
@@ -103,3 +114,65 @@ class Log:
         with self._lock:
             data, self._unwritten = self._unwritten, bytearray()
         return bytes(data)
+
+
+class OutputReader:
+    """Follows one worker's stdout and stderr on a thread of its own, from `start` until they end."""
+
+    def __init__(
+        self, setup: Setup, redactor: Redactor, report: Callable[[Message], None], has_joined: Callable[[], bool]
+    ) -> None:
+        """`has_joined` says whether the command has started a `grug.Worker`, which reports its own steps."""
+        self._setup = setup
+        self._redactor = redactor
+        self._report = report
+        self._has_joined = has_joined
+
+    def start(self, tree: ProcessTree) -> None:
+        setup, info = self._setup, self._setup.rank_info
+        # The more ranks, the less often each one writes, so that the gang's rate of new objects stays flat.
+        every_seconds = max(1.0, info.world_size / 32) if info.rank else 1.0
+        self._log = Log(partial(setup.directory.write_log, setup.spec.attempt, info.rank), every_seconds)
+        self._reader = threading.Thread(target=self._read, args=(tree,), name="grug-output", daemon=True)
+        self._reader.start()
+
+    def add_to_log(self, text: str) -> None:
+        """Store grug's own `text` among the worker's output, without showing it."""
+        self._log.store(self._redactor.bytes(text.encode()))
+
+    def close(self) -> list[str]:
+        """Wait until the rest of the output is read and stored, and return its last lines."""
+        self._reader.join(_DRAIN_SECONDS)
+        self._log.close()
+        return list(self._log.last_lines)
+
+    def _read(self, tree: ProcessTree) -> None:
+        info, pattern = self._setup.rank_info, self._setup.resolved.config.watch.step_pattern
+        steps = StepReader(pattern) if pattern else None
+        with tree.output as stream:
+            for data in whole_lines(stream, self._redactor):
+                lines = self._log.add(data)
+                if info.rank == 0 or info.world_size <= _MOST_RANKS_ECHOED:
+                    self._report(Output(lines))
+                if steps is not None and not self._has_joined():
+                    for seen in steps.read(lines):
+                        if failure := _missed_checkpoint(seen.step, self._setup.spec.marked_step):
+                            # By the time that the launcher could answer, it might have saved over a checkpoint.
+                            self._report(failure)
+                            tree.kill()
+                            steps = None
+                            break
+                        self._report(seen)
+                if any(_JAX_CAUGHT_SIGTERM in line for line in lines):
+                    self._report(Preempted("was sent SIGTERM"))
+
+
+def _missed_checkpoint(step: int, marked_step: int | None) -> Failed | None:
+    """The failure to report if a watched command prints a step below its newest checkpoint."""
+    if marked_step is None or step >= marked_step:
+        return None
+    message = (
+        f"it began at step {step}, below its checkpoint of step {marked_step}, so it has not resumed. It was killed "
+        "before it could overwrite anything. Check that the command restores from where watch.checkpoints looks."
+    )
+    return Failed("error", message, final=True)

@@ -1,4 +1,4 @@
-"""Completes a worker's plan with what only its node knows, and proves the result before anything trains."""
+"""Completes a worker's plan with what only its node knows, and checks the result before anything trains."""
 
 import os
 import shutil
@@ -27,14 +27,18 @@ _BUILT_IN_TRAINER = (sys.executable, "-P", "-m", "grug.train")
 
 @dataclass(frozen=True)
 class Setup:
+    """All that is needed to start one attempt's worker on this node."""
+
     resolved: Resolved
-    seat: RankInfo
-    briefing: WorkerSpec
+    rank_info: RankInfo
+    spec: WorkerSpec
     directory: RunDirectory
     command: tuple[str, ...]
     env: dict[str, str] = field(repr=False)
     policy: AllocatorConfig
+    """The allocator settings that the worker must read back."""
     scratch: Path
+    """A private folder for the socket, the stack dumps and the decay file. It is removed when the worker exits."""
     record: EnvironmentRecord
     """The environment and its origins, safe to store."""
     warnings: tuple[str, ...]
@@ -44,12 +48,11 @@ class Setup:
         return [value for name, value in self.env.items() if looks_secret(name)]
 
 
-def set_up(order: Prepare) -> Setup:
-    briefing = order.spec
-    resolved = Resolved.from_json(briefing.resolved, secrets=order.secrets)
-    seat = order.rank
-    planned = materialize(resolved, seat, os.environ if order.node_env is None else order.node_env)
-    directory = _shared_directory(resolved, briefing)
+def set_up(request: Prepare) -> Setup:
+    spec = request.spec
+    resolved = Resolved.from_json(spec.resolved, secrets=request.secrets)
+    planned = materialize(resolved, request.rank, os.environ if request.node_env is None else request.node_env)
+    directory = _shared_directory(resolved, spec)
     cluster = resolved.config.cluster
     if problem := forecast(resolved.config, resolved.mesh, node_memory()).problem:
         raise ConfigError(problem)
@@ -64,14 +67,14 @@ def set_up(order: Prepare) -> Setup:
     except BaseException:
         shutil.rmtree(scratch)
         raise
-    env |= {SUPERVISOR_SOCKET: str(scratch / "socket"), "GRUG_NODE_ADDRESS": order.address}
+    env |= {SUPERVISOR_SOCKET: str(scratch / "socket"), "GRUG_NODE_ADDRESS": request.address}
     record: dict[str, Any] = planned.to_json() | {"allocator": probed | {"library": preload.library}, "cpus": cpus}
     record["env"] = record["env"] | preload.env
     command = planned.command or _BUILT_IN_TRAINER
     return Setup(
         resolved,
-        seat,
-        briefing,
+        request.rank,
+        spec,
         directory,
         command,
         env,
@@ -82,11 +85,11 @@ def set_up(order: Prepare) -> Setup:
     )
 
 
-def _shared_directory(resolved: Resolved, briefing: WorkerSpec) -> RunDirectory:
+def _shared_directory(resolved: Resolved, spec: WorkerSpec) -> RunDirectory:
     directory = open_directory(resolved)
-    if not directory.shows_attempt(briefing.attempt, briefing.run_id):
+    if not directory.shows_attempt(spec.attempt, spec.run_id):
         raise LaunchError(
-            f"this node does not see the run directory {briefing.run_dir}. "
+            f"this node does not see the run directory {spec.run_dir}. "
             "Set run.dir to a filesystem that every node mounts at that path, or to s3:// or gs://."
         )
     return directory

@@ -19,7 +19,7 @@ def collect(pids: Sequence[int], file: Path) -> tuple[str, bool]:
     texts, frozen = [], False
     for pid in pids[:_MOST_PROCESSES]:
         try:
-            text = "" if psutil.Process(pid).status() in _FROZEN else _ask(pid, file)
+            text = "" if psutil.Process(pid).status() in _FROZEN else _request_dump(pid, file)
         except (OSError, psutil.Error):
             continue
         texts.append(text)
@@ -27,14 +27,14 @@ def collect(pids: Sequence[int], file: Path) -> tuple[str, bool]:
     return "\n".join(filter(None, texts)), frozen
 
 
-def _ask(pid: int, file: Path) -> str:
+def _request_dump(pid: int, file: Path) -> str:
     start = size = file.stat().st_size
     os.kill(pid, signal.SIGURG)
     deadline = time.monotonic() + _ANSWER_SECONDS
     while time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
         before, size = size, file.stat().st_size
-        # Nothing marks the end of a dump but that the file stops growing.
+        # A dump has no end marker, so it is complete when the file stops growing.
         if size == before > start:
             break
     return file.read_bytes()[start:].decode(errors="replace")

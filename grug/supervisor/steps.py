@@ -13,13 +13,15 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class StepReader:
+    """Finds the steps and metrics of a watched command with `watch.step_pattern`."""
+
     def __init__(self, pattern: str) -> None:
         self._pattern = re.compile(pattern)
         self._last: int | None = None
         self._last_at = time.monotonic()
 
     def read(self, lines: Sequence[str]) -> Iterator[StepSeen]:
-        """Each step that is beyond those before. Lines that came together share the time that they took."""
+        """Each step that is higher than all before it. Steps that arrive together share the elapsed time equally."""
         found = []
         before = self._last
         for line in lines:

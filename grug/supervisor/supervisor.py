@@ -29,55 +29,57 @@ COORDINATOR_PORTS = range(20000, 32000)
 
 
 class Supervisor:
+    """Handles the launcher's messages for one rank, in order, on a thread of its own. Any thread may call `emit`."""
+
     def __init__(self, emit: Callable[[Envelope], None]) -> None:
         self._emit = emit
-        self._orders: queue.SimpleQueue[Envelope | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Envelope | None] = queue.SimpleQueue()
         self._child: Child | None = None
         self._reserved: socket.socket | None = None
         self._thread = threading.Thread(target=self._serve, name="grug-supervisor", daemon=True)
         self._thread.start()
 
-    def deliver(self, order: Envelope) -> None:
-        self._orders.put(order)
+    def deliver(self, envelope: Envelope) -> None:
+        self._inbox.put(envelope)
 
     def close(self) -> None:
-        self._orders.put(None)
+        self._inbox.put(None)
         self._thread.join()
 
     def _serve(self) -> None:
-        while (order := self._orders.get()) is not None:
-            reply = partial(self._reply, order.attempt, order.rank)
+        while (envelope := self._inbox.get()) is not None:
+            reply = partial(self._reply, envelope.attempt, envelope.rank)
             try:
-                self._obey(order.message, reply)
+                self._dispatch(envelope.message, reply)
             except GrugError as error:
                 reply(Failed("config" if isinstance(error, ConfigError) else "launch", str(error)))
             except Exception:
-                # The launcher waits for an answer to each order, so even a bug here must give one.
+                # The launcher waits for an answer to each request, so even a bug here must give one.
                 reply(Failed("launch", f"the supervisor failed:\n{traceback.format_exc()}"))
-        self._dismiss()
+        self._end_child()
 
     def _reply(self, attempt: int, rank: int, message: Message) -> None:
         self._emit(Envelope(attempt, rank, message))
 
-    def _obey(self, order: Message, reply: Callable[[Message], None]) -> None:
-        match order:
+    def _dispatch(self, message: Message, reply: Callable[[Message], None]) -> None:
+        match message:
             case ReservePort():
                 self._reserved = reserve_port()
                 reply(PortReserved(self._reserved.getsockname()[1]))
             case Prepare():
-                setup = set_up(order)
+                setup = set_up(message)
                 self._child = Child(setup, reply)
                 reply(Prepared(setup.record, list(setup.warnings)))
             case Start() if self._child is not None:
                 self._release_port()
                 self._child.start()
             case Kill():
-                if not self._dismiss():
+                if not self._end_child():
                     reply(Exited(None, []))
             case _ if self._child is not None:
-                self._child.obey(order)
+                self._child.handle(message)
 
-    def _dismiss(self) -> bool:
+    def _end_child(self) -> bool:
         """End the attempt's child. Returns whether it had started, and so has reported its own exit."""
         self._release_port()
         child, self._child = self._child, None
@@ -90,6 +92,7 @@ class Supervisor:
 
 
 def reserve_port() -> socket.socket:
+    """A socket that holds a free port for JAX's coordinator until it is closed."""
     for port in random.SystemRandom().sample(COORDINATOR_PORTS, 200):
         reserved = socket.socket()
         try:
