@@ -1,9 +1,8 @@
-"""`grug plan --diff`."""
+"""`grug plan --diff`: how a config differs from another, or from the one that a run has stored."""
 
 import json
 import os
 from collections import defaultdict
-from dataclasses import replace
 
 from grug.cli.arguments import Arguments, resolve
 from grug.config.resolved import Resolved
@@ -16,14 +15,14 @@ from grug.text import ranks_text
 
 def show(arguments: Arguments, other: str) -> None:
     """Print what changes in going from `other` to the config of `arguments`."""
-    after = _absolute(resolve(arguments))
+    after = _with_absolute_dir(resolve(arguments))
     directory = _run_directory(other)
     if directory is None:
-        before = _absolute(resolve(replace(arguments, positionals=[other], overrides=[], command=None)))
+        before = _with_absolute_dir(resolve(Arguments(positionals=[other])))
     else:
         before = stored_config(directory)
     found = changes(before, after)
-    from_nodes = _from_nodes(directory) if directory else {}
+    from_nodes = _node_variables(directory) if directory else {}
     if "--json" in arguments.flags:
         nodes = [{"variable": text, "ranks": ranks} for text, ranks in from_nodes.items()]
         print(json.dumps({"changes": [vars(change) for change in found], "from_nodes": nodes}))
@@ -34,7 +33,7 @@ def show(arguments: Arguments, other: str) -> None:
         print("\n".join(f"  {text}  ({ranks_text(ranks)})" for text, ranks in from_nodes.items()))
 
 
-def _absolute(resolved: Resolved) -> Resolved:
+def _with_absolute_dir(resolved: Resolved) -> Resolved:
     url = str(resolved.config.run.dir)
     return in_directory(resolved, url.rstrip("/") if "://" in url else os.path.abspath(url))
 
@@ -46,7 +45,8 @@ def _run_directory(url: str) -> RunDirectory | None:
     return RunDirectory.existing(url) if os.path.exists(os.path.join(os.path.expanduser(url), "run.json")) else None
 
 
-def _from_nodes(directory: RunDirectory) -> dict[str, list[int]]:
+def _node_variables(directory: RunDirectory) -> dict[str, list[int]]:
+    """Each NAME=VALUE to which a node's own environment added in the newest attempt, with the ranks that had it."""
     ranks = defaultdict(list)
     for worker in directory.environments(max(directory.attempts(), default=0)):
         for name, origin in worker["origins"].items():

@@ -3,9 +3,8 @@
 import json
 import shlex
 import sys
-from collections.abc import Sequence
 
-from grug.cli.arguments import parse, resolve
+from grug.cli.arguments import Arguments, resolve
 from grug.config.env.layers import Part
 from grug.config.env.placeholders import config_values
 from grug.config.tree import DEFAULT
@@ -14,30 +13,17 @@ from grug.planning.plan import Plan, plan
 from grug.planning.unused import unused_settings, unused_warning
 from grug.text import count
 
-USAGE = """\
-usage: grug plan CONFIG [OVERRIDE...] [--json] [--fit] [--diff OTHER] [-- COMMAND...]
-
-Show what would run and where each value came from. Nothing is started or created.
-
-  CONFIG      a preset's name, a path or a URL, in YAML or JSON
-  OVERRIDE    --a.b=v, --a.b v or a.b=v
-  --json      print the whole config, its origins and every worker as one JSON document
-  --fit       exit 2 unless a step fits in device memory: compiled for absent TPUs, estimated for GPUs
-  --diff      show only what differs from OTHER, a config or a run directory; the overrides are not applied to it
-  COMMAND     what each worker runs instead of the built-in trainer
-"""
-
+# A longer value does not widen its column, which would push every origin off the screen.
 _WIDEST_ALIGNED = 48
 
 
-def main(argv: Sequence[str]) -> int:
-    arguments = parse(argv, flags={"--json": False, "--fit": False, "--diff": True})
+def plan_command(arguments: Arguments) -> int:
     if "--diff" in arguments.flags:
         if "--fit" in arguments.flags:
             raise ConfigError("--fit and --diff do not go together. Use one at a time.")
         from grug.cli import diff
 
-        diff.show(arguments, str(arguments.flags["--diff"]))
+        diff.show(arguments, arguments.flags["--diff"])
         return EXIT_FINISHED
     planned = plan(resolve(arguments))
     if problem := planned.host_memory.problem:
@@ -54,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
     else:
         print("\n".join([render(planned), *(["", *fit.lines()] if fit else [])]))
     if fit and fit.problem:
-        # The reason then comes last when both streams go to one file.
+        # Flush first, so that the error comes after the plan when both streams go to one file.
         sys.stdout.flush()
         raise ConfigError(fit.problem)
     return EXIT_FINISHED
@@ -78,7 +64,7 @@ def render(planned: Plan) -> str:
         lines += [f"Command of rank {w.seat.rank}: {shlex.join(w.command or ())}" for w in (first, last)]
 
     shown = config_values(resolved.plain_config(), "")
-    hidden = ("env.", "run.command", *(("trainer.",) if config.run.command else ()))
+    hidden = ("env.", "run.command", "trainer.") if config.run.command else ("env.", "run.command")
     settings = [
         (key, _visible(shown[key]), origin)
         for key, origin in resolved.origins.items()
@@ -99,12 +85,13 @@ def render(planned: Plan) -> str:
 
 
 def _visible(text: str) -> str:
+    """Quotes text that a reader could not see as it is: empty, padded or with control characters."""
     return text if text and text.isprintable() and text == text.strip() else json.dumps(text)
 
 
 def _origin(part: Part) -> str:
-    lost = "; ".join(f"{'null' if value is None else _visible(value)}, {origin}" for value, origin in part.overrode)
-    return f"{part.origin} (over {lost})" if lost else part.origin
+    weaker = "; ".join(f"{'null' if value is None else _visible(value)}, {origin}" for value, origin in part.overrode)
+    return f"{part.origin} (over {weaker})" if weaker else part.origin
 
 
 def _table(rows: list[tuple[str, str, str]]) -> list[str]:

@@ -13,7 +13,7 @@ from grug.errors import ConfigError
 GRUG_SET = "grug set"
 DECAY_KEYS = ("allocator.dirty_decay_ms", "allocator.muzzy_decay_ms")
 CADENCE_KEYS = tuple(f"checkpoint.{name}" for name in ("every_steps", "every_time", "keep_last", "keep_every_steps"))
-_KEYS = DECAY_KEYS + CADENCE_KEYS
+LIVE_KEYS = DECAY_KEYS + CADENCE_KEYS
 
 
 def live_overrides(words: Sequence[str]) -> dict[str, str]:
@@ -21,10 +21,10 @@ def live_overrides(words: Sequence[str]) -> dict[str, str]:
     problems: list[str] = []
     given = {key.replace("-", "_"): text for key, text in split_overrides(words, problems)}
     for key in given:
-        if key not in _KEYS:
-            match = DECAY_KEYS[0] if key == "env.MALLOC_CONF" else nearest(key, _KEYS, 0.85)
+        if key not in LIVE_KEYS:
+            match = DECAY_KEYS[0] if key == "env.MALLOC_CONF" else nearest(key, LIVE_KEYS, 0.85)
             advice = f"Did you mean {match}?" if match else "For others, use `grug stop` and then `grug resume`."
-            problems.append(f"{key} cannot change in a live run. These can: {', '.join(_KEYS)}. {advice}")
+            problems.append(f"{key} cannot change in a live run. These can: {', '.join(LIVE_KEYS)}. {advice}")
     if problems:
         raise ConfigError(*problems)
     return given

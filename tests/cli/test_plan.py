@@ -3,15 +3,14 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from grug.cli.arguments import Arguments, parse
-from grug.cli.plan import main
+from grug.cli.commands import COMMANDS
+from grug.cli.main import main
 from grug.config.env.layers import is_captured
-from grug.errors import ConfigError
-
-FLAGS = {"--json": False, "--rank": True}
 
 
 @pytest.fixture(autouse=True)
@@ -22,19 +21,20 @@ def clean_shell(monkeypatch, tmp_path):
 
 
 def test_flags_and_overrides_come_in_any_order():
-    argv = "a.b=1 --json --mesh.data -1 --config_path tiny --rank 2 --env.XLA_FLAGS --xla_a=1 -- python --json a.b=2"
-    assert parse(argv.split(), flags=FLAGS) == Arguments(
+    argv = "a.b=1 --json --mesh.data -1 --config_path tiny --diff 2 --env.XLA_FLAGS --xla_a=1 -- python --json a.b=2"
+    arguments = parse(COMMANDS["plan"], argv.split())
+    assert arguments == Arguments(
         positionals=["tiny"],
         overrides=["a.b=1", "mesh.data=-1", "env.XLA_FLAGS=--xla_a=1"],
-        command=("python", "--json", "a.b=2"),
-        flags={"--json": True, "--rank": "2"},
-        every={"--rank": ["2"]},
+        worker_command=("python", "--json", "a.b=2"),
+        flag_values={"--json": [True], "--diff": ["2"]},
     )
+    assert arguments.flags == {"--json": True, "--diff": "2"}
 
 
 def test_a_path_with_an_equals_sign_is_not_an_override(tmp_path):
     (tmp_path / "lr=0.1.yaml").touch()
-    assert parse(["lr=0.1.yaml", "runs/lr=0.1"], flags={}).positionals == ["lr=0.1.yaml", "runs/lr=0.1"]
+    assert parse(COMMANDS["plan"], ["lr=0.1.yaml", "runs/lr=0.1"]).positionals == ["lr=0.1.yaml", "runs/lr=0.1"]
 
 
 @pytest.mark.parametrize(
@@ -51,14 +51,14 @@ def test_a_path_with_an_equals_sign_is_not_an_override(tmp_path):
         ("tinny", "Did you mean tiny?"),
     ],
 )
-def test_bad_usage_says_what_to_type(argv, message):
-    with pytest.raises(ConfigError, match=re.escape(message)):
-        main(argv.split())
+def test_bad_usage_says_what_to_type(argv, message, capsys):
+    assert main(["plan", *argv.split()]) == 2
+    assert message in capsys.readouterr().err
 
 
 def test_a_plan_shows_each_part_once_with_its_origin(monkeypatch, capsys):
     monkeypatch.setenv("MALLOC_CONF", "dirty_decay_ms:0")
-    assert main(["tiny", "--env.WANDB_API_KEY=abc123"]) == 0
+    assert main(["plan", "tiny", "--env.WANDB_API_KEY=abc123"]) == 0
     out = capsys.readouterr().out
     assert out.startswith("2 workers on 1 cpu node, mesh data=1 expert=4\n")
     assert re.search(r"dirty_decay_ms:0 +shell \(over 10000, default\)", out)
@@ -67,7 +67,7 @@ def test_a_plan_shows_each_part_once_with_its_origin(monkeypatch, capsys):
 
 
 def test_json_is_alone_on_stdout_and_nothing_is_created(capsys, tmp_path):
-    main(["tiny", "--json", "checkpoint.every_steps=7", "cluster.backend=local", "cluster.address=auto"])
+    main(["plan", "tiny", "--json", "checkpoint.every_steps=7", "cluster.backend=local", "cluster.address=auto"])
     out, err = capsys.readouterr()
     document = json.loads(out)
     assert document["config"]["checkpoint"]["every_steps"] == 7
@@ -78,12 +78,5 @@ def test_json_is_alone_on_stdout_and_nothing_is_created(capsys, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_planning_imports_neither_jax_nor_ray_and_a_supervisor_imports_no_parser(request):
-    script = """
-import sys, grug.planning.plan
-assert not {"draccus", "yaml", "fsspec"} & set(sys.modules)
-from grug.cli.plan import main
-main(["tiny"])
-assert not {"jax", "ray", "numpy"} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=request.config.rootpath)
+def test_planning_imports_neither_jax_nor_ray_and_a_supervisor_imports_no_parser():
+    subprocess.run([sys.executable, Path(__file__).with_name("plan_imports.py")], check=True)

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 
 from grug.cli import arguments
+from grug.cli.commands import COMMANDS
 from grug.cli.plan import render
 from grug.config.catalog import settings_of
 from grug.config.env.placeholders import config_values, has_placeholder
@@ -150,5 +151,5 @@ def test_no_file_yields_a_traceback(write, content):
 def test_no_override_or_shell_yields_a_traceback(triples, shell):
     words = [f"{dashes}{key}={text}" for dashes, key, text in triples]
     with contextlib.suppress(ConfigError):
-        arguments.parse(words, flags={})
+        arguments.parse(COMMANDS["run"], words)
     plans_or_refuses("tiny", words, shell)

@@ -1,4 +1,4 @@
-"""The file that `--html` names."""
+"""Checks and writes the file that `--html` names, for `grug report` and `grug soak`."""
 
 import os
 import sys
@@ -9,12 +9,12 @@ from grug.errors import ConfigError
 from grug.report.html.markup import Markup, page
 
 
-def writable(name: object) -> Path | None:
-    """Checked before the work that fills it, which can take hours."""
+def checked_path(name: str | None) -> Path | None:
+    """Refuses a file that cannot be written. Call it before the work, which can take hours."""
     if name is None:
         return None
-    file = Path(os.path.expanduser(str(name)))
-    if "://" in str(name) or os.path.isdir(file):
+    file = Path(os.path.expanduser(name))
+    if "://" in name or os.path.isdir(file):
         raise ConfigError(f"--html {name}: give a local file to write, such as report.html.")
     if not os.path.isdir(file.parent) or not os.access(file if os.path.exists(file) else file.parent, os.W_OK):
         raise ConfigError(f"--html {name}: cannot write in {file.parent}. Create that folder, or choose another.")

@@ -1,0 +1,236 @@
+"""The declaration of every command, which both the parser and `--help` read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+
+from grug.config.units import Duration
+
+
+class Target(Enum):
+    """What a command's positional arguments name. Each value is its form in the usage line."""
+
+    CONFIG = "CONFIG"
+    OPTIONAL_CONFIG = "[CONFIG]"
+    RUN_DIR = "RUN_DIR"
+    RUN_DIRS = "RUN_DIR..."
+
+
+class Overrides(Enum):
+    """Which settings a command can override. Each value is its form in the usage line."""
+
+    NONE = ""
+    ANY = "[OVERRIDE...]"
+    LIVE = "SETTING=VALUE..."
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    help: str
+    metavar: str | None = None
+    """What the help calls its value. None for a flag that takes no value."""
+    convert: Callable[[str], object] = str
+    """Reads the value, or raises a ValueError whose message follows the value: `is not a whole number`."""
+
+    @property
+    def usage(self) -> str:
+        return f"{self.name} {self.metavar}" if self.metavar else self.name
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    summary: str
+    """Its line in `grug --help`."""
+    description: str
+    handler: str
+    """`module:function`. The function takes the parsed `Arguments` and returns the exit code."""
+    target: Target
+    overrides: Overrides = Overrides.NONE
+    flags: tuple[Flag, ...] = ()
+    takes_worker_command: bool = False
+    """Whether it may end with `-- COMMAND...`."""
+
+    @property
+    def takes_config(self) -> bool:
+        return self.target in (Target.CONFIG, Target.OPTIONAL_CONFIG)
+
+    def usage_terms(self) -> list[str]:
+        """What follows the command's name in its usage line."""
+        terms = [self.target.value]
+        if self.overrides is not Overrides.NONE:
+            terms.append(self.overrides.value)
+        terms += [f"[{flag.usage}]" for flag in self.flags]
+        if self.takes_worker_command:
+            terms.append("[-- COMMAND...]")
+        return terms
+
+
+def _whole_number(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise ValueError("is not a whole number")
+    return int(text)
+
+
+def _positive_duration(text: str) -> Duration:
+    if not (seconds := Duration.parse(text)):
+        raise ValueError("must be above 0")
+    return seconds
+
+
+_COMMANDS = (
+    Command(
+        name="plan",
+        summary="show what would run, and why",
+        description="Show what would run and where each value came from. Nothing is started or created.",
+        handler="grug.cli.plan:plan_command",
+        target=Target.CONFIG,
+        overrides=Overrides.ANY,
+        flags=(
+            Flag("--json", "print the whole config, its origins and every worker as one JSON document"),
+            Flag("--fit", "exit 2 unless a step fits in device memory: compiled for absent TPUs, estimated for GPUs"),
+            Flag(
+                "--diff",
+                "show only what differs from OTHER, a config or a run directory; the overrides are not applied to it",
+                metavar="OTHER",
+            ),
+        ),
+        takes_worker_command=True,
+    ),
+    Command(
+        name="doctor",
+        summary="check the nodes and the storage",
+        description="Check versions, the allocator, devices, memory, the coordinator's port and storage on every "
+        "node, and estimate the time of a save. It is safe beside a live run. Exits 3 if a check fails. Without a "
+        "CONFIG, or without cluster.address, this machine is checked. COMMAND is not started.",
+        handler="grug.cli.doctor:doctor_command",
+        target=Target.OPTIONAL_CONFIG,
+        overrides=Overrides.ANY,
+        flags=(Flag("--json", "print the findings as one JSON document"),),
+        takes_worker_command=True,
+    ),
+    Command(
+        name="run",
+        summary="run it here, or continue it",
+        description="Run here, or continue the run in run.dir from its newest checkpoint.",
+        handler="grug.cli.launch:run_command",
+        target=Target.CONFIG,
+        overrides=Overrides.ANY,
+        takes_worker_command=True,
+    ),
+    Command(
+        name="submit",
+        summary="hand it to a Ray cluster",
+        description="Hand the run to a Ray cluster's Jobs API, with this folder and grug itself, and wait until it "
+        "has started.",
+        handler="grug.cli.launch:submit_command",
+        target=Target.CONFIG,
+        overrides=Overrides.ANY,
+        flags=(
+            Flag(
+                "--address",
+                "the cluster's dashboard, such as http://HEAD:8265. Needed unless RAY_API_SERVER_ADDRESS is set",
+                metavar="URL",
+            ),
+        ),
+        takes_worker_command=True,
+    ),
+    Command(
+        name="status",
+        summary="where a run stands, and what each worker runs with",
+        description="Show a run's state, step, checkpoints and last failure, and each worker's allocator and memory.",
+        handler="grug.cli.monitor:status_command",
+        target=Target.RUN_DIR,
+        flags=(Flag("--json", "print it as one JSON document"),),
+    ),
+    Command(
+        name="logs",
+        summary="the workers' output",
+        description="Print the workers' output.",
+        handler="grug.cli.monitor:logs_command",
+        target=Target.RUN_DIR,
+        flags=(
+            Flag("--rank", "only this rank; every rank by default", metavar="N", convert=_whole_number),
+            Flag("--attempt", "this attempt; the newest by default", metavar="N", convert=_whole_number),
+            Flag("--follow", "keep printing until the run ends"),
+        ),
+    ),
+    Command(
+        name="save",
+        summary="make a live run save now",
+        description="Make a live run save at its next step, and wait until that checkpoint is committed.",
+        handler="grug.cli.control:save_command",
+        target=Target.RUN_DIR,
+    ),
+    Command(
+        name="set",
+        summary="change the decay or the cadence of a live run",
+        description="Change the decay or the cadence of a live run, and wait until every rank has read it back. It "
+        "lasts across restarts, and `grug report` compares before and after.",
+        handler="grug.cli.control:set_command",
+        target=Target.RUN_DIR,
+        overrides=Overrides.LIVE,
+    ),
+    Command(
+        name="stop",
+        summary="make a live run save and exit",
+        description="Make all ranks of a live run save at one step and exit, and wait until they have. A command "
+        "that does not use grug.Worker is sent SIGTERM, and has 30 s to exit.",
+        handler="grug.cli.control:stop_command",
+        target=Target.RUN_DIR,
+        flags=(Flag("--force", "end the workers without a save"),),
+    ),
+    Command(
+        name="resume",
+        summary="continue a run with its stored config",
+        description="Continue a run with its stored config, command and environment, from the folder that it was "
+        "launched in. Only secrets are read from this shell. A run that was submitted is submitted again.",
+        handler="grug.cli.launch:resume_command",
+        target=Target.RUN_DIR,
+        overrides=Overrides.ANY,
+        flags=(Flag("--address", "submit it to the cluster with this dashboard", metavar="URL"),),
+        takes_worker_command=True,
+    ),
+    Command(
+        name="report",
+        summary="a run's steps and saves, and where its time went",
+        description="Show each run's steps and saves, where its wall time went, the effect of each `grug set`, and a "
+        "cadence to save at. RUN_DIR may also be the folder of a soak.",
+        handler="grug.cli.report:report_command",
+        target=Target.RUN_DIRS,
+        flags=(
+            Flag("--json", "print it as JSON: for several runs, a list"),
+            Flag("--html", "write one self-contained page, with charts", metavar="FILE"),
+            Flag(
+                "--failure-every",
+                "the mean time between failures that the cadence assumes; 24h by default",
+                metavar="DURATION",
+                convert=_positive_duration,
+            ),
+        ),
+    ),
+    Command(
+        name="soak",
+        summary="compare allocator policies over many saves",
+        description="Run the config from step 0 under each allocator policy in turn, and recommend one. The trials go "
+        "into a new folder under run.dir, and touch nothing else there.",
+        handler="grug.cli.soak:soak_command",
+        target=Target.CONFIG,
+        overrides=Overrides.ANY,
+        flags=(
+            Flag("--repeats", "how often each policy runs; 3 by default", metavar="N"),
+            Flag("--policy", "one of your own, as 'NAME: OVERRIDE...'. Give it as often as you like", metavar="TEXT"),
+            Flag(
+                "--only",
+                "with commas between: no-saves, system, purge-at-once, plain-10s, default, purge-off",
+                metavar="NAMES",
+            ),
+            Flag("--json", "print the result as one JSON document"),
+            Flag("--html", "write it as one self-contained page", metavar="FILE"),
+        ),
+        takes_worker_command=True,
+    ),
+)
+
+COMMANDS = {command.name: command for command in _COMMANDS}
