@@ -26,7 +26,7 @@ _ADVICE = {
 
 
 def check_devices(resolved: Resolved, reserved: bool) -> Finding:
-    """The accelerators are `reserved` if Ray has given any of them out."""
+    """Compare what JAX sees with the plan. `reserved` says that Ray has allocated some of the node's accelerators."""
     cluster = resolved.config.cluster
     platform = cluster.profile.platform
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(cluster.devices_per_node)))
@@ -42,14 +42,14 @@ def check_devices(resolved: Resolved, reserved: bool) -> Finding:
     if platform == "tpu" and not _tpu_files():
         return _failed(platform, f"the node has no TPU under /dev, and the plan has {cluster.accelerator}")
 
-    # One process stands for all of the node's workers, unless the user deals out the GPUs.
+    # One process checks the GPUs of all the node's workers, unless the user sets CUDA_VISIBLE_DEVICES for each.
     whole_node = platform == "gpu" and planned.env.get("CUDA_VISIBLE_DEVICES") == gpus
     wanted = cluster.devices_per_node if whole_node else cluster.devices_per_rank
     env = planned.env | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-c", _LISTING],
-            env=_apart_from_slice(env, wanted) if platform == "tpu" else env,
+            env=_single_host_env(env, wanted) if platform == "tpu" else env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -68,15 +68,15 @@ def check_devices(resolved: Resolved, reserved: bool) -> Finding:
     enough = len(seen) >= wanted if whole_node else len(seen) == wanted
     if seen[0][0] != platform or not enough:
         return _failed(platform, f"{detail}, and the plan has {count(wanted, f'{cluster.accelerator} device')}")
-    return Finding("devices", "ok", detail + " in each worker" * (not whole_node))
+    return Finding("devices", "ok", detail if whole_node else f"{detail} in each worker")
 
 
 def _failed(platform: str, cause: str) -> Finding:
     return Finding("devices", "failed", f"{cause}. {_ADVICE[platform]}")
 
 
-def _apart_from_slice(env: dict[str, str], chips: int) -> dict[str, str]:
-    """libtpu otherwise waits for every other host of the slice."""
+def _single_host_env(env: dict[str, str], chips: int) -> dict[str, str]:
+    """Make libtpu start on this host alone. It otherwise waits for every other host of the slice."""
     alone = {name: text for name, text in env.items() if not name.startswith("MEGASCALE_")}
     return alone | {
         "TPU_PROCESS_BOUNDS": "1,1,1",

@@ -1,4 +1,4 @@
-"""What the doctor found, with like nodes shown once."""
+"""What the doctor found, and its text. Nodes with the same finding share a line."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ _NAMES_SHOWN = 6
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, on one node or on the whole cluster."""
+
     check: str
     status: Literal["ok", "failed", "skipped"]
     detail: str
@@ -19,7 +21,7 @@ class Finding:
 
 
 def grouped(findings: Iterable[tuple[str | None, Finding]]) -> list[dict[str, Any]]:
-    """Each distinct finding once, with its nodes. One about the whole cluster has None for its node."""
+    """Each distinct finding once, with its nodes. A finding about the whole cluster is given with None as its node."""
     nodes: dict[Finding, list[str]] = {}
     for node, finding in findings:
         nodes.setdefault(finding, []).extend([node] if node else [])
@@ -28,18 +30,18 @@ def grouped(findings: Iterable[tuple[str | None, Finding]]) -> list[dict[str, An
 
 
 def names_text(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + f" and {more} more" * (more > 0)
+    shown, more = ", ".join(names[:_NAMES_SHOWN]), len(names) - _NAMES_SHOWN
+    return f"{shown} and {more} more" if more > 0 else shown
 
 
 def render(report: Mapping[str, Any]) -> str:
-    lines, everyone = [], len(report["nodes"])
+    lines, node_count = [], len(report["nodes"])
     for row in report["checks"]:
         nodes = row["nodes"]
-        if not nodes or everyone == 1:
+        if not nodes or node_count == 1:
             where = ""
-        elif len(nodes) == everyone:
-            where = f"all {everyone} nodes: "
+        elif len(nodes) == node_count:
+            where = f"all {node_count} nodes: "
         else:
             where = f"{count(len(nodes), 'node') if row['status'] == 'ok' else names_text(nodes)}: "
         status = "FAILED" if row["status"] == "failed" else row["status"]
@@ -48,5 +50,7 @@ def render(report: Mapping[str, Any]) -> str:
         list(dict.fromkeys(row["check"] for row in report["checks"] if row["status"] == status))
         for status in ("failed", "skipped")
     )
-    verdict = f"Failed: {', '.join(failed)}." if failed else f"No check failed on {count(everyone, 'node')}."
-    return "\n".join([*lines, "", verdict + f" Skipped: {', '.join(skipped)}." * bool(skipped)])
+    verdict = f"Failed: {', '.join(failed)}." if failed else f"No check failed on {count(node_count, 'node')}."
+    if skipped:
+        verdict += f" Skipped: {', '.join(skipped)}."
+    return "\n".join([*lines, "", verdict])

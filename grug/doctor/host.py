@@ -1,4 +1,4 @@
-"""A node's software and memory. What asks the machine runs on the node; the verdicts are pure."""
+"""A node's versions, allocator and memory. The `judge_` functions are pure, and the others run on the node."""
 
 import importlib.metadata
 import os
@@ -36,13 +36,15 @@ def versions() -> Versions:
 
 def judge_versions(config: LaunchConfig, by_node: Mapping[str, Versions]) -> dict[str, Finding]:
     """Where nodes disagree, the most common version counts as the right one."""
-    needed = ["Ray"] * (config.cluster.backend == "ray") + ["JAX", "jaxlib"] * (config.run.command is None)
+    needed = ["Ray"] if config.cluster.backend == "ray" else []
+    if config.run.command is None:
+        needed += ["JAX", "jaxlib"]
 
-    def usual(name: str) -> str | None:
+    def most_common(name: str) -> str | None:
         counts = Counter(found[name] for found in by_node.values() if found[name])
         return max(counts, key=counts.__getitem__, default=None)
 
-    wanted = {name: usual(name) for name in next(iter(by_node.values()), {})}
+    wanted = {name: most_common(name) for name in next(iter(by_node.values()), {})}
 
     def judge(found: Versions) -> Finding:
         shown = ", ".join(f"{name} {version}" if version else f"no {name}" for name, version in found.items())

@@ -27,26 +27,27 @@ def listen(address: str) -> int | Finding:
     except OSError as error:
         return Finding("port", "failed", f"cannot listen on {address}: {error}. Check Ray's --node-ip-address.")
 
-    def answer() -> None:
+    def accept_all() -> None:
         with listener, contextlib.suppress(OSError):
             while True:
                 listener.accept()[0].close()
 
-    threading.Thread(target=answer, daemon=True).start()
+    threading.Thread(target=accept_all, daemon=True).start()
     return port
 
 
 def dial(listeners: Mapping[str, tuple[str, int]]) -> Finding:
+    """Connect to each node's address and port."""
     with ThreadPoolExecutor(_DIALS_AT_ONCE) as pool:
         errors = dict(zip(listeners, pool.map(_connect, listeners.values()), strict=True))
-    if unreached := [node for node, error in errors.items() if error]:
+    if unreachable := [node for node, error in errors.items() if error]:
         return Finding(
             "port",
             "failed",
-            f"cannot reach a coordinator on {names_text(unreached)}: {errors[unreached[0]]}. "
+            f"cannot reach a coordinator on {names_text(unreachable)}: {errors[unreachable[0]]}. "
             f"Open {_PORTS} between the nodes, in the firewall or the network policy.",
         )
-    reach = ", and reaches one on each other node" * (len(listeners) > 1)
+    reach = ", and reaches one on each other node" if len(listeners) > 1 else ""
     return Finding("port", "ok", f"binds one of {_PORTS}{reach}")
 
 

@@ -1,4 +1,4 @@
-"""A probe in the run's storage, in a folder that no run reads, and the time of a save at the probe's rate."""
+"""Tests the run's storage in a folder that no run reads, and estimates the time of a save from the write rate."""
 
 import mmap
 import os
@@ -20,14 +20,17 @@ from grug.storage import Store, open_store
 from grug.storage.base import DIRECT_BYTES, Source
 from grug.text import clock
 
-# As many as one worker's save writes at once.
+# A worker's save writes this many files at once.
 _FILES = 8
 _LARGEST_FILE = 16 << 20
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Its methods run on the node. Every node finishes one before any begins the next."""
+    """One node's part of the storage check.
+
+    The methods run on the node, in the order below. Every node finishes one before any begins the next.
+    """
 
     resolved: Resolved
     folder: str
@@ -87,7 +90,7 @@ class Probe:
     def remove(self) -> Finding | None:
         try:
             store = self._store()
-            # Its own files go first, so that hundreds of nodes do not each delete everybody's.
+            # Each node deletes its own files first, so that hundreds of nodes do not all try to delete every file.
             store.delete(f"{self.folder}/{self.number}")
             store.delete(self.folder)
         except GrugError as error:
@@ -95,7 +98,10 @@ class Probe:
         return None
 
     def _store(self) -> Store:
-        """On a filesystem, the nearest folder that exists, so that none is made that a run might then be using."""
+        """The run's store or, if run.dir does not exist yet, the nearest folder above it that does.
+
+        A run.dir created here could not be removed safely, because a run might have begun to use it.
+        """
         store = open_directory(self.resolved).store
         if "://" in store.url:
             return store
@@ -121,14 +127,14 @@ def judge_sharing(url: str, won: Mapping[str, bool], winners: Mapping[str, str])
     """The failures. Nodes that share storage see one winner, and the largest such group counts as the right one."""
     groups = Counter(winners.values()).most_common(2)
     # With no largest group, nothing tells which side is wrong.
-    usual = groups[0][0] if len(groups) == 1 or (groups and groups[0][1] > groups[1][1]) else None
-    apart = Finding(
+    majority = groups[0][0] if len(groups) == 1 or (groups and groups[0][1] > groups[1][1]) else None
+    unshared = Finding(
         "storage",
         "failed",
         f"{url} is not the storage that other nodes see there. "
         "Mount one filesystem at that path on every node, or set run.dir to s3:// or gs://.",
     )
-    failures = {node: apart for node, winner in winners.items() if winner != usual}
+    failures = {node: unshared for node, winner in winners.items() if winner != majority}
     return failures | {node: _NOT_EXCLUSIVE for node, winner in winners.items() if won[node] and winner != node}
 
 
@@ -143,7 +149,9 @@ def estimate_save(resolved: Resolved, rates: Mapping[str, float]) -> tuple[Findi
         return Finding("save", "skipped", "no node could measure the storage."), None
     config, total = resolved.config, checkpoint_bytes(resolved)
     slowest = min(rates, key=rates.__getitem__)
-    rate = f"{size(rates[slowest])}/s" + f" on the slowest node, {slowest}" * (len(rates) > 1)
+    rate = f"{size(rates[slowest])}/s"
+    if len(rates) > 1:
+        rate += f" on the slowest node, {slowest}"
     seconds = None if total is None else total / config.cluster.nodes / rates[slowest]
     figures = {"checkpoint_bytes": total, "seconds": seconds, "bytes_per_second": dict(rates)}
     if total is None or seconds is None:
