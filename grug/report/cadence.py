@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from grug.config.units import Duration
-from grug.report.history import History, Span
+from grug.report.history import Attempt, History
 from grug.text import duration
 
 DEFAULT_FAILURE_EVERY = Duration(24 * 3600)
@@ -17,12 +17,14 @@ def suggest_cadence(history: History, failure_every: float) -> dict[str, Any] | 
     """Young's interval, which balances the cost of saves against the work that a failure loses."""
     if not (saves := history.saves):
         return None
-    # Waiting for the save before comes of saving too often, and is no cost of a save as such.
+    # Time queued behind the previous save comes from saving too often, so it is not counted as the cost of a save.
     waited = statistics.median(save["blocked_seconds"] - save.get("queued_seconds", 0) for save in saves)
     writing = statistics.median(save["total_seconds"] - save.get("queued_seconds", 0) for save in saves)
-    cost = waited + _slowdown(history.spans)
+    cost = waited + _slowdown(history.attempts)
     best = _rounded(max(math.sqrt(2 * cost * failure_every), writing))
-    gaps = [later["time"] - earlier["time"] for span in history.spans for earlier, later in pairwise(span.saves)]
+    gaps = [
+        later["time"] - earlier["time"] for attempt in history.attempts for earlier, later in pairwise(attempt.saves)
+    ]
     now = statistics.median(gaps) if gaps else None
 
     def lost_share(interval: float) -> float:
@@ -52,21 +54,21 @@ def cadence_text(advice: dict[str, Any]) -> str:
     return f"{text}."
 
 
-def _slowdown(spans: list[Span]) -> float:
-    """How much longer than the others the steps take that run beside one save's writing."""
-    beside, quiet, saves = [], [], 0
-    for span in spans:
-        steps, touched = span.steps[1:], set()
+def _slowdown(attempts: list[Attempt]) -> float:
+    """The seconds that one save adds to the steps that run while it is written in the background."""
+    during_saves, quiet, saves = [], [], 0
+    for attempt in attempts:
+        steps, overlapping = attempt.steps[1:], set()
         numbers = [step["step"] for step in steps]
-        for save in span.saves:
+        for save in attempt.saves:
             index, left = bisect_right(numbers, save["step"]), save["total_seconds"] - save["blocked_seconds"]
             saves += index < len(steps)
             while left > 0 and index < len(steps):
-                touched.add(index)
+                overlapping.add(index)
                 index, left = index + 1, left - steps[index]["seconds"]
-        beside += [step["seconds"] for index, step in enumerate(steps) if index in touched]
-        quiet += [step["seconds"] for index, step in enumerate(steps) if index not in touched]
-    return max(sum(beside) - len(beside) * statistics.median(quiet), 0) / saves if quiet and saves else 0.0
+        during_saves += [step["seconds"] for index, step in enumerate(steps) if index in overlapping]
+        quiet += [step["seconds"] for index, step in enumerate(steps) if index not in overlapping]
+    return max(sum(during_saves) - len(during_saves) * statistics.median(quiet), 0) / saves if quiet and saves else 0.0
 
 
 def _rounded(seconds: float) -> float:

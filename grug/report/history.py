@@ -9,15 +9,15 @@ Row = dict[str, Any]
 
 
 @dataclass
-class Span:
-    """One attempt. Its rows have their Unix `time`."""
+class Attempt:
+    """What happened in one attempt. Each row is an event's fields, with its Unix `time`."""
 
     number: int
     started: float
     ended: float
-    """For an attempt without a verdict, the time of its last event."""
+    """The time of its last event, even if the attempt is still running or its launcher died."""
     steps: list[Row] = field(default_factory=list)
-    """Also those that a later attempt did again."""
+    """Every step that it ran, including those that a later attempt did again."""
     saves: list[Row] = field(default_factory=list)
     memory: list[Row] = field(default_factory=list)
     failure: Row | None = None
@@ -25,32 +25,35 @@ class Span:
 
 @dataclass
 class History:
-    spans: list[Span] = field(default_factory=list)
+    """What happened in a whole run."""
+
+    attempts: list[Attempt] = field(default_factory=list)
     steps: list[Row] = field(default_factory=list)
-    """Each step once."""
+    """The steps that count: where an attempt repeated a step, only the last time."""
     failed_saves: list[Row] = field(default_factory=list)
     changes: list[Row] = field(default_factory=list)
 
     @property
     def saves(self) -> list[Row]:
-        return [save for span in self.spans for save in span.saves]
+        return [save for attempt in self.attempts for save in attempt.saves]
 
     @property
     def memory(self) -> list[Row]:
-        return [sample for span in self.spans for sample in span.memory]
+        return [sample for attempt in self.attempts for sample in attempt.memory]
 
     @property
     def warm_steps(self) -> list[Row]:
-        """Every step that was run, but for the first of each attempt, which compiles."""
-        return [step for span in self.spans for step in span.steps[1:]]
+        """Every step that was run, except the first of each attempt, which compiles."""
+        return [step for attempt in self.attempts for step in attempt.steps[1:]]
 
 
-def felt_seconds(step: Row) -> float:
-    """From the end of the step before, so with any wait for a save."""
+def step_wall_seconds(step: Row) -> float:
+    """The time from the end of the step before to the end of this one, which includes any wait for a save."""
     return float(step["seconds"] + step.get("gap_seconds", 0))
 
 
 def first_step(began: Row) -> int:
+    """The first step of an attempt, from its `began` event."""
     return int(began.get("first_step", (began["resumed_from"] or 0) + 1))
 
 
@@ -60,10 +63,10 @@ def read_history(directory: RunDirectory) -> History:
         events = list(directory.events(number))
         if (started := directory.attempt(number).get("started", events[0]["time"] if events else None)) is None:
             continue
-        history.spans.append(span := Span(number, started, started))
+        history.attempts.append(attempt := Attempt(number, started, started))
         for event in events:
             fields = {key: value for key, value in event.items() if key != "event"}
-            span.ended = max(span.ended, event["time"])
+            attempt.ended = max(attempt.ended, event["time"])
             match event["event"]:
                 case "began":
                     # What an earlier attempt did after this checkpoint is lost, and is about to be done again.
@@ -71,16 +74,16 @@ def read_history(directory: RunDirectory) -> History:
                         history.steps.pop()
                 case "step":
                     metrics = fields.pop("metrics")
-                    span.steps.append({"loss": None, "dropped": None} | metrics | fields)
-                    history.steps.append(span.steps[-1])
+                    attempt.steps.append({"loss": None, "dropped": None} | metrics | fields)
+                    history.steps.append(attempt.steps[-1])
                 case "save":
-                    span.saves.append(fields)
+                    attempt.saves.append(fields)
                 case "memory":
-                    span.memory.append(fields)
+                    attempt.memory.append(fields)
                 case "set":
                     history.changes.append(fields)
                 case "ended":
-                    span.failure = event["failure"]
+                    attempt.failure = event["failure"]
                 case "save_failed":
                     history.failed_saves.append(fields)
     return history

@@ -29,7 +29,7 @@ def read_logs(directory: RunDirectory, *, rank: int | None, attempt: int | None,
         raise ConfigError(f"--rank {rank}: attempt {first} has ranks 0 to {workers - 1}.")
     seen: dict[tuple[int, int], int] = {}
     while True:
-        # Asked before reading, so that the last pass comes after the run's last line.
+        # The state is read before the logs, so that the last pass sees the run's last line.
         more_to_come = follow and read_status(directory)["state"] in LIVE_STATES
         for number in [attempt] if attempt else [each for each in directory.attempts() if each >= first]:
             for each in directory.logged_ranks(number) if rank is None else [rank]:

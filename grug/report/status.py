@@ -15,7 +15,8 @@ from grug.text import allocator_text, count, ranks_text
 LIVE_STATES = ("pending", "running")
 
 _MOST_WORKERS_LISTED = 8
-_UNHEARD_JOB_SECONDS = 3600
+# While Ray cannot be reached, a submitted job counts as pending for this long, and then as lost.
+_UNREACHABLE_JOB_SECONDS = 3600
 _NOTHING_YET: dict[str, Any] = {
     "state": "pending",
     "step": 0,
@@ -31,18 +32,18 @@ _NOTHING_YET: dict[str, Any] = {
 
 def read_status(directory: RunDirectory) -> dict[str, Any]:
     identity = directory.identity() or {}
-    # The owner is read first: one that ends in between has written its last status by then.
-    owner = live_owner(directory)
+    # Read the lease before the status. A launcher that ends between the two reads has written its last status.
+    lease = live_owner(directory)
     status = {"name": identity.get("name"), **_NOTHING_YET, **(directory.status() or {})}
     launch = status.pop("launch", 0)
     submission = directory.submission()
     status["job"] = submission and {"address": submission["address"], "id": submission["id"]}
     status["git"] = (directory.launch(launch) or {}).get("git")
-    if owner is None and submission is not None and submission["after_launch"] >= launch:
+    if lease is None and submission is not None and submission["after_launch"] >= launch:
         status |= _before_launch(submission)
-    elif owner is not None and owner["number"] > launch:
+    elif lease is not None and lease["number"] > launch:
         status |= {"state": "pending", "workers": [], "failure": None}
-    elif owner is None and status["state"] in LIVE_STATES and live_owner(directory) is None:
+    elif lease is None and status["state"] in LIVE_STATES and live_owner(directory) is None:
         status["state"] = "lost"
     checkpoints = manager.survey(directory, identity["id"], status.pop("committed", []))
     path = directory.store.path
@@ -57,11 +58,11 @@ def read_status(directory: RunDirectory) -> dict[str, Any]:
 
 
 def _before_launch(submission: dict[str, Any]) -> dict[str, Any]:
-    """A submitted run whose launcher has written nothing yet. Only Ray knows how that stands."""
+    """The state of a submitted run whose launcher has written nothing yet, which only Ray knows."""
     try:
         job = JobsApi(submission["address"]).job(submission["id"])
     except GrugError:
-        job = {"status": "PENDING"} if time.time() - submission["time"] < _UNHEARD_JOB_SECONDS else None
+        job = {"status": "PENDING"} if time.time() - submission["time"] < _UNREACHABLE_JOB_SECONDS else None
     if job is None or job["status"] in (*ACTIVE, "SUCCEEDED"):
         return {"state": "pending" if job else "lost", "workers": [], "failure": None}
     message = f"the Ray job ended before the run began: {job['message']}"
@@ -88,7 +89,8 @@ def status_lines(status: dict[str, Any]) -> list[str]:
     if job := status["job"]:
         lines.append(f"Ray job {job['id']} at {job['address']}")
     if git := status["git"]:
-        lines.append(f"git commit {git['commit'][:12]}" + ", with uncommitted changes" * git["dirty"])
+        dirty = ", with uncommitted changes" if git["dirty"] else ""
+        lines.append(f"git commit {git['commit'][:12]}{dirty}")
     if status["state"] == "lost":
         lines.append("Its launcher ended without a verdict. `grug resume` continues it.")
     if skipped := status["skipped_steps"]:

@@ -1,17 +1,35 @@
-"""`grug report`, as JSON data and as text."""
+"""`grug report` as JSON data and as text: a run's figures, where its time went, and the effect of each `grug set`."""
 
 import statistics
 from collections import Counter
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 from grug.config.units import size
 from grug.report.cadence import DEFAULT_FAILURE_EVERY, cadence_text, suggest_cadence
-from grug.report.comparison import compare_changes, comparison_rows
-from grug.report.history import History, Row, felt_seconds, read_history
-from grug.report.spending import LABELS, wall_seconds
+from grug.report.history import History, Row, read_history, step_wall_seconds
 from grug.report.status import read_status, status_lines
 from grug.rundir.directory import RunDirectory
 from grug.text import change_text, columns, count, duration
+
+WALL_TIME_LABELS = {
+    "training": "training",
+    "saving": "waiting for saves",
+    "starting": "starting, restoring and compiling",
+    "redone": "steps that were done again",
+    "other": "between steps, failing and exiting",
+    "stopped": "not running",
+}
+_COMPARED_FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "steps": ("steps", "{:,}".format),
+    "saves": ("saves", "{:,}".format),
+    "median_step_seconds": ("median step", duration),
+    "worst_step_seconds": ("worst step", duration),
+    "median_blocked_seconds": ("wait for a save", duration),
+    "peak_rss_bytes": ("highest rank's memory", size),
+    "page_faults_per_second": ("page faults a second", "{:,.0f}".format),
+}
 
 
 def read_report(
@@ -23,7 +41,7 @@ def read_report(
         "steps": history.steps,
         "saves": history.saves,
         "failed_saves": history.failed_saves,
-        "failures": [{"attempt": span.number, **span.failure} for span in history.spans if span.failure],
+        "failures": [{"attempt": attempt.number, **attempt.failure} for attempt in history.attempts if attempt.failure],
         "wall_seconds": wall_seconds(history),
         "changes": compare_changes(history),
         "suggested_cadence": suggest_cadence(history, failure_every),
@@ -42,18 +60,24 @@ def _host_memory(directory: RunDirectory, workers: list[Row]) -> Row:
 def report_lines(report: dict[str, Any]) -> list[str]:
     lines = status_lines(report) + figure_lines(report)
     if total := sum((spent := report["wall_seconds"]).values()):
-        shares = [f"{LABELS[name]} {seconds / total:.0%}" for name, seconds in spent.items() if seconds >= total / 200]
+        shares = [
+            f"{WALL_TIME_LABELS[name]} {seconds / total:.0%}"
+            for name, seconds in spent.items()
+            if seconds >= total / 200
+        ]
         lines.append(f"wall time {duration(total)}: {'; '.join(shares)}")
     for change in report["changes"]:
         lines.append(f"grug set at step {change['step']}: {', '.join(map(change_text, change['changes']))}")
         lines += [f"  {line}" for line in columns([["", "before", "after"], *comparison_rows(change)])]
-    return lines + [cadence_text(advice) for advice in [report["suggested_cadence"]] if advice]
+    if advice := report["suggested_cadence"]:
+        lines.append(cadence_text(advice))
+    return lines
 
 
 def figure_lines(report: dict[str, Any]) -> list[str]:
     lines = []
     if steps := report["steps"]:
-        seconds = [felt_seconds(step) for step in steps]
+        seconds = [step_wall_seconds(step) for step in steps]
         median, worst = duration(statistics.median(seconds)), duration(max(seconds))
         lines.append(f"{count(len(steps), 'step')}: median {median}, worst {worst} with compiles")
     if losses := numbers(steps, "loss"):
@@ -75,4 +99,70 @@ def figure_lines(report: dict[str, Any]) -> list[str]:
 
 
 def numbers(rows: list[Row], name: str) -> list[float]:
+    """The values of one field, from the rows in which it is a number."""
     return [row[name] for row in rows if isinstance(row.get(name), int | float)]
+
+
+def wall_seconds(history: History) -> dict[str, float]:
+    """The parts of the time from the first attempt's start to the last event."""
+    spent = dict.fromkeys(WALL_TIME_LABELS, 0.0)
+    kept = set(map(id, history.steps))
+    for attempt in history.attempts:
+        whole = attempt.ended - attempt.started
+        parts = {
+            "starting": attempt.steps[0]["time"] - attempt.started if attempt.steps else whole,
+            "training": sum(step["seconds"] for step in attempt.steps[1:] if id(step) in kept),
+            "redone": sum(step["seconds"] for step in attempt.steps[1:] if id(step) not in kept),
+            "saving": sum(save["blocked_seconds"] for save in attempt.saves),
+        }
+        # Step times come from rank 0 and save waits from the slowest rank, so their sum can exceed the whole a little.
+        scale = min(1.0, whole / (sum(parts.values()) or 1))
+        for name, seconds in parts.items():
+            spent[name] += seconds * scale
+        spent["other"] += max(whole - sum(parts.values()), 0)
+    if history.attempts:
+        spent["stopped"] = max(history.attempts[-1].ended - history.attempts[0].started - sum(spent.values()), 0)
+    return spent
+
+
+def compare_changes(history: History) -> list[Row]:
+    """Each `grug set`, with the figures since the change before it and up to the change after it."""
+    edges = [float("-inf"), *(change["time"] for change in history.changes), float("inf")]
+    sides = [_figures_between(history, start, end) for start, end in pairwise(edges)] if history.changes else []
+    return [
+        change | {"before": before, "after": after}
+        for change, (before, after) in zip(history.changes, pairwise(sides), strict=True)
+    ]
+
+
+def comparison_rows(change: Row) -> list[list[str]]:
+    return [
+        [label, *("none" if (value := change[side][name]) is None else text(value) for side in ("before", "after"))]
+        for name, (label, text) in _COMPARED_FIGURES.items()
+    ]
+
+
+def _figures_between(history: History, start: float, end: float) -> Row:
+    def within(rows: list[Row]) -> list[Row]:
+        return [row for row in rows if start <= row["time"] < end]
+
+    seconds = [step_wall_seconds(step) for step in within(history.warm_steps)]
+    blocked = [save["blocked_seconds"] for save in within(history.saves)]
+    # Samples from before an attempt's first step are left out, since start-up has page faults and peaks of its own.
+    trained = [
+        [sample for sample in within(attempt.memory) if sample["time"] > attempt.steps[0]["time"]]
+        for attempt in history.attempts
+        if attempt.steps
+    ]
+    trained = [samples for samples in trained if samples]
+    sampled = sum(samples[-1]["time"] - samples[0]["time"] for samples in trained)
+    faults = sum(max(samples[-1]["page_faults"] - samples[0]["page_faults"], 0) for samples in trained)
+    return {
+        "steps": len(seconds),
+        "saves": len(blocked),
+        "median_step_seconds": statistics.median(seconds) if seconds else None,
+        "worst_step_seconds": max(seconds, default=None),
+        "median_blocked_seconds": statistics.median(blocked) if blocked else None,
+        "peak_rss_bytes": max((max(each["mib"]) << 20 for samples in trained for each in samples), default=None),
+        "page_faults_per_second": faults / sampled if sampled else None,
+    }

@@ -14,7 +14,7 @@ from grug.errors import ConfigError
 NO_SAVES = "no-saves"
 AS_CONFIGURED = "as-configured"
 
-_NAMES = ("dirty_decay_ms", "muzzy_decay_ms", "arenas", "background_thread", "reuse_large")
+_ALLOCATOR_KEYS = ("dirty_decay_ms", "muzzy_decay_ms", "arenas", "background_thread", "reuse_large")
 _DEFAULT = AllocatorConfig()
 _BUILT_IN = {
     "system": replace(_DEFAULT, kind="system"),
@@ -28,13 +28,15 @@ _WITHOUT_SAVES = ("checkpoint.every_steps=null", "checkpoint.every_time=null", "
 
 @dataclass(frozen=True)
 class Policy:
+    """One of the settings to compare, such as an allocator that purges at once."""
+
     name: str
     overrides: tuple[str, ...]
     """Empty for the policy that the config has already."""
 
 
 def choose_policies(resolved: Resolved, own: Sequence[str], only: str | None) -> list[Policy]:
-    """Each of `own` is `NAME: OVERRIDE...`, and `only` lists names with commas between."""
+    """The built-in policies that `only` names, with commas between, and the user's `own`, each `NAME: OVERRIDE...`."""
     configured = resolved.config.allocator
     policies = [Policy(name, _overrides(configured, wanted)) for name, wanted in _BUILT_IN.items()]
     if all(policy.overrides for policy in policies):
@@ -51,10 +53,10 @@ def choose_policies(resolved: Resolved, own: Sequence[str], only: str | None) ->
 
 
 def _overrides(configured: AllocatorConfig, wanted: AllocatorConfig) -> tuple[str, ...]:
-    kind = (f"allocator.kind={wanted.kind}",) * (wanted.kind != configured.kind)
+    kind = (f"allocator.kind={wanted.kind}",) if wanted.kind != configured.kind else ()
     if wanted.kind == "system":
         return kind
-    differing = [name for name in _NAMES if getattr(wanted, name) != getattr(configured, name)]
+    differing = [name for name in _ALLOCATOR_KEYS if getattr(wanted, name) != getattr(configured, name)]
     return (*kind, *(f"allocator.{name}={json.dumps(getattr(wanted, name))}" for name in differing))
 
 

@@ -7,10 +7,10 @@ from typing import Any
 from grug.config.units import size
 from grug.report.history import Row
 from grug.report.html import charts
-from grug.report.html.axes import Axis
+from grug.report.html.charts import Axis
 from grug.report.html.markup import Markup, join, note, section, table, tag
 from grug.report.html.run import settings_section
-from grug.soak.figures import FIGURES
+from grug.soak.results import FIGURES
 from grug.text import clock, columns, count, duration
 
 _EXPLAINED = (
@@ -29,7 +29,7 @@ def soak_lines(result: dict[str, Any]) -> list[str]:
         *_failures(result),
         "",
         verdict["reason"],
-        *([f"  {_to_paste(verdict)}"] if verdict["policy"] else []),
+        *([f"  {_overrides_text(verdict)}"] if verdict["policy"] else []),
     ]
 
 
@@ -45,7 +45,7 @@ def soak_article(result: dict[str, Any]) -> Markup:
         tag("h1", f"Soak of {result['name']}: {result['state']}, {count(result['repeats'], 'repeat')}"),
         note(result["path"]),
         tag("p", verdict["reason"]),
-        tag("p", tag("code", _to_paste(verdict))) if verdict["policy"] else "",
+        tag("p", tag("code", _overrides_text(verdict))) if verdict["policy"] else "",
         *(tag("p", line) for line in _failures(result)),
         table(["policy", *(label for label, _ in FIGURES.values())], rows),
         note(_EXPLAINED),
@@ -76,7 +76,7 @@ def _failures(result: dict[str, Any]) -> list[str]:
     ]
 
 
-def _to_paste(verdict: Row) -> str:
+def _overrides_text(verdict: Row) -> str:
     return shlex.join(verdict["overrides"]) or "The config has it already."
 
 

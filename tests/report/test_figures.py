@@ -5,7 +5,7 @@ from support.large_run import BLOCKED_SECONDS, write_large_run
 
 from grug.cli.main import main
 from grug.report.cadence import suggest_cadence
-from grug.report.history import History, Span
+from grug.report.history import Attempt, History
 from grug.report.summary import read_report
 from grug.rundir.directory import RunDirectory
 from grug.storage import open_store
@@ -46,5 +46,5 @@ def test_the_suggested_cadence_follows_the_stated_failure_rate(large, capsys):
 def test_a_saves_cost_counts_slowed_steps_and_no_cadence_is_shorter_than_its_writing():
     steps = [{"step": n, "seconds": 3.0 if n in (11, 12) else 1.0} for n in range(1, 30)]
     save = {"step": 10, "blocked_seconds": 2.5, "queued_seconds": 2.0, "total_seconds": 8.0, "time": 0}
-    advice = suggest_cadence(History([Span(1, 0, 0, steps, [save])]), failure_every=1)
+    advice = suggest_cadence(History([Attempt(1, 0, 0, steps, [save])]), failure_every=1)
     assert (advice["save_cost_seconds"], advice["every_seconds"]) == (0.5 + 4, 6)

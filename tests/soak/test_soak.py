@@ -8,7 +8,7 @@ from support.harness import ALONE, LOCAL, loop
 import grug
 from grug.cli.main import main
 from grug.soak.policies import choose_policies
-from grug.soak.verdict import recommend
+from grug.soak.results import recommend
 
 # A trainer that knows nothing of grug. Its saves take a buffer of 64 MiB.
 FOREIGN = """

@@ -1,13 +1,12 @@
-"""The process that `grug.launcher.metrics` starts. It reads events from a socket, and answers with any warnings."""
+"""The sidecar that `grug.launcher.metrics` starts. It reads events from a socket, and answers with any warnings."""
 
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from grug.process.channel import Channel
-from grug.report.export.scalars import scalars
 from grug.report.history import first_step
 
 
@@ -18,7 +17,7 @@ def main() -> None:
     config = start["config"]
     sinks: dict[str, Any] = {}
 
-    def attempt(name: str, work: Callable[[], object]) -> None:
+    def guarded(name: str, work: Callable[[], object]) -> None:
         """One tool's failure must not end the other's export."""
         try:
             work()
@@ -37,21 +36,39 @@ def main() -> None:
         sinks["Weights & Biases"] = WeightsAndBiases(config, start["run_id"])
 
     if config["export"]["tensorboard"]:
-        attempt("TensorBoard", open_tensorboard)
+        guarded("TensorBoard", open_tensorboard)
     if config["export"]["wandb_project"]:
-        attempt("Weights & Biases", open_wandb)
+        guarded("Weights & Biases", open_wandb)
     step, failed = 0, False
     while (event := next(events, None)) is not None:
         step = event["step"] if event["event"] == "step" else step
         failed = event["state"] == "failed" if event["event"] == "ended" else failed
         for name, sink in list(sinks.items()):
             if event["event"] == "began":
-                attempt(name, partial(sink.begin, first_step(event)))
+                guarded(name, partial(sink.begin, first_step(event)))
             elif values := scalars(event):
-                attempt(name, partial(sink.log, event.get("step", step), values))
+                guarded(name, partial(sink.log, event.get("step", step), values))
     for name, sink in list(sinks.items()):
-        attempt(name, partial(sink.close, failed))
+        guarded(name, partial(sink.close, failed))
     launcher.send(None)
+
+
+def scalars(event: Mapping[str, Any]) -> dict[str, float]:
+    """The numbers of an event that are exported, by name."""
+    match event["event"]:
+        case "step":
+            values = {"train/step_seconds": event["seconds"]}
+            for name, value in event["metrics"].items():
+                if not isinstance(value, list):
+                    values[f"train/{name}"] = float(value)
+                elif value and not isinstance(value[0], list):
+                    values |= {f"train/{name}_min": float(min(value)), f"train/{name}_max": float(max(value))}
+            return values
+        case "save":
+            return {f"save/{name}": event[name] for name in ("blocked_seconds", "total_seconds", "bytes")}
+        case "memory":
+            return {"host/highest_rank_mib": max(event["mib"])}
+    return {}
 
 
 if __name__ == "__main__":

@@ -13,13 +13,15 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from grug.errors import StorageError
 from grug.storage import open_store
 
-# Files get longer as a launch goes on, so that a long run does not leave TensorBoard thousands a day.
+# The time between files grows as a launch goes on, so that a long run does not write thousands of them a day.
 _SHARE_OF_ELAPSED = 1 / 20
 _SHORTEST_SECONDS = 5.0
 _LONGEST_SECONDS = 300.0
 
 
 class TensorBoard:
+    """Collects events in memory, and stores them as a new file from time to time."""
+
     def __init__(self, run_dir: str) -> None:
         self._store = open_store(run_dir)
         self._began = self._flushed = time.monotonic()
@@ -34,7 +36,7 @@ class TensorBoard:
         self._write(step=step, summary=summary)
         now = time.monotonic()
         if now - self._flushed > min(max((now - self._began) * _SHARE_OF_ELAPSED, _SHORTEST_SECONDS), _LONGEST_SECONDS):
-            # After an outage the next flush has these events too.
+            # If storage is down, the events stay in memory and go out with the next flush.
             with contextlib.suppress(StorageError):
                 self._flush()
             self._flushed = time.monotonic()

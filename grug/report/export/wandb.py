@@ -7,6 +7,8 @@ import wandb
 
 
 class WeightsAndBiases:
+    """Logs to the W&B run that is named for the grug run's ID, and creates it on the first launch."""
+
     def __init__(self, config: dict[str, Any], run_id: str) -> None:
         self._run = wandb.init(
             project=config["export"]["wandb_project"],
@@ -18,7 +20,7 @@ class WeightsAndBiases:
             # It would otherwise describe this process and its node, which do no training.
             settings=wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True),
         )
-        # Its own step cannot go back, and a restart does.
+        # A restart goes back to an earlier step, which W&B's built-in step counter cannot do.
         self._run.define_metric("*", step_metric="step")
 
     def begin(self, first_step: int) -> None:

@@ -1,6 +1,7 @@
 """Charts as inline SVG, whose size does not grow with their data."""
 
 import base64
+import math
 import statistics
 import struct
 import zlib
@@ -9,18 +10,62 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from grug.report.html.axes import BOTTOM, HEIGHT, LEFT, RIGHT, TOP, WIDTH, Axis, Marks, draw_marks, frame, x_of, y_of
 from grug.report.html.markup import Markup, join, tag
 
 T = TypeVar("T")
 Point = tuple[float, float]
 
+WIDTH, HEIGHT = 920, 220
+LEFT, RIGHT, TOP, BOTTOM = 80, 876, 16, 194
+_CLOCK_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 COLUMNS = (RIGHT - LEFT) // 2
-_HEAT = (217, 90, 13)
+_HEAT_RGB = (217, 90, 13)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The range of one axis, and how its ticks are placed and labelled."""
+
+    low: float
+    high: float
+    text: Callable[[float], str]
+    unit: float = 1
+    """Ticks fall on round multiples of it."""
+    is_clock: bool = False
+    is_whole: bool = False
+
+    def share(self, value: float) -> float:
+        """How far along the axis a value lies, from 0 to 1."""
+        return (value - self.low) / (self.high - self.low) if self.high > self.low else 0.5
+
+    def ticks(self, most: int) -> list[float]:
+        rough = (self.high - self.low) / most
+        if rough <= 0:
+            return [self.low]
+        if self.is_clock and rough <= _CLOCK_STEPS[-1]:
+            step: float = next(each for each in _CLOCK_STEPS if each >= rough)
+        else:
+            unit = _CLOCK_STEPS[-1] if self.is_clock else self.unit
+            power = unit * 10 ** math.floor(math.log10(rough / unit))
+            step = max(next(power * n for n in (1, 2, 5, 10, 20) if power * n >= rough), 1 if self.is_whole else 0)
+        return [n * step for n in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
+
+
+@dataclass(frozen=True)
+class Marks:
+    """Vertical lines for one kind of event, such as saves."""
+
+    label: str
+    colour: int
+    places: Sequence[tuple[float, str]]
+    """Each mark's place on the x axis, and its tooltip."""
+    tall: bool = True
 
 
 @dataclass(frozen=True)
 class Series:
+    """Points that share a colour and an entry in the legend."""
+
     label: str
     colour: int
     runs: Sequence[Sequence[Point]]
@@ -28,6 +73,7 @@ class Series:
 
 
 def by_column(x: Axis, items: Iterable[tuple[float, T]], columns: int = COLUMNS) -> dict[int, list[T]]:
+    """Group items by the column of the chart in which their place on the x axis falls."""
     found = defaultdict(list)
     for place, item in items:
         found[min(int(x.share(place) * columns), columns - 1)].append(item)
@@ -39,19 +85,21 @@ def lines(title: str, x: Axis, y: Axis, series: Sequence[Series], marks: Sequenc
     shapes = [shape for each in series for run in each.runs if run for shape in _line(x, y, run, each.colour)]
     keys = [(each.label, each.colour) for each in series if each.label]
     keys += [(kind.label, kind.colour) for kind in marks if kind.places]
-    return join([_svg(title, HEIGHT, *frame(x, y), *draw_marks(x, marks), *shapes), legend(keys)])
+    return join([_svg(title, HEIGHT, *_frame(x, y), *_draw_marks(x, marks), *shapes), legend(keys)])
 
 
 def _line(x: Axis, y: Axis, run: Sequence[Point], colour: int) -> Iterator[Markup]:
     columns = by_column(x, ((point[0], point) for point in run)).values()
 
     def path(pick: Callable[[list[float]], float]) -> list[str]:
-        return [f"{x_of(x, each[0][0]):.1f},{y_of(y, pick([value for _, value in each])):.1f}" for each in columns]
+        return [
+            f"{_x_pixel(x, each[0][0]):.1f},{_y_pixel(y, pick([value for _, value in each])):.1f}" for each in columns
+        ]
 
     if len(columns) < len(run):
         yield tag("polygon", points=" ".join([*path(max), *reversed(path(min))]), class_=f"band c{colour}")
     middle = path(statistics.median)
-    # The repeat makes a lone point a dot.
+    # The last point is repeated so that a line of one point shows as a dot.
     yield tag("polyline", points=" ".join([*middle, middle[-1]]), class_=f"line c{colour}")
 
 
@@ -68,14 +116,14 @@ def heat(title: str, x: Axis, y: Axis, columns: Sequence[Sequence[float] | None]
     rows = [bytes(strength(column, row) for column in columns) for row in reversed(range(0, count, each))]
     box = {"x": LEFT, "y": TOP, "width": RIGHT - LEFT, "height": BOTTOM - TOP}
     image = tag("image", href=_png(rows), preserveAspectRatio="none", **box)
-    return _svg(title, HEIGHT, *frame(x, y, grid=False), image)
+    return _svg(title, HEIGHT, *_frame(x, y, grid=False), image)
 
 
 def _png(rows: list[bytes]) -> str:
-    """One colour, and each byte its opacity."""
+    """A data URL for an image of one colour, in which each byte of `rows` is a pixel's opacity."""
     chunks = {
         b"IHDR": struct.pack(">IIBBBBB", len(rows[0]), len(rows), 8, 3, 0, 0, 0),
-        b"PLTE": bytes(_HEAT) * 256,
+        b"PLTE": bytes(_HEAT_RGB) * 256,
         b"tRNS": bytes(range(256)),
         b"IDAT": zlib.compress(b"".join(b"\0" + row for row in rows)),
         b"IEND": b"",
@@ -88,6 +136,7 @@ def _png(rows: list[bytes]) -> str:
 
 
 def shares(title: str, parts: Sequence[tuple[str, float]]) -> Markup:
+    """One bar, divided among the labelled amounts."""
     total, start, bars = sum(amount for _, amount in parts), 0.0, []
     for colour, (label, amount) in enumerate(parts):
         width = WIDTH * amount / total
@@ -119,3 +168,30 @@ def legend(keys: Sequence[tuple[str, int]]) -> Markup:
 def _svg(title: str, height: int, *shapes: Markup) -> Markup:
     chart = tag("svg", *shapes, viewBox=f"0 0 {WIDTH} {height}", role="img", aria_label=title)
     return tag("div", chart, class_="scrolls")
+
+
+def _x_pixel(axis: Axis, value: float) -> float:
+    return LEFT + axis.share(value) * (RIGHT - LEFT)
+
+
+def _y_pixel(axis: Axis, value: float) -> float:
+    return BOTTOM - axis.share(value) * (BOTTOM - TOP)
+
+
+def _frame(x: Axis, y: Axis, *, grid: bool = True) -> Iterator[Markup]:
+    for value in y.ticks(5):
+        if grid:
+            yield tag("line", x1=LEFT, x2=RIGHT, y1=_y_pixel(y, value), y2=_y_pixel(y, value), class_="grid")
+        yield tag("text", y.text(value), x=LEFT - 8, y=_y_pixel(y, value) + 4, text_anchor="end")
+    for value in x.ticks(8):
+        yield tag("line", x1=_x_pixel(x, value), x2=_x_pixel(x, value), y1=BOTTOM, y2=BOTTOM + 5, class_="grid")
+        yield tag("text", x.text(value), x=_x_pixel(x, value), y=BOTTOM + 19, text_anchor="middle")
+
+
+def _draw_marks(x: Axis, marks: Sequence[Marks]) -> Iterator[Markup]:
+    for kind in marks:
+        # Keep one mark in every three pixels, since closer ones cannot be told apart.
+        for place, text in {round(_x_pixel(x, place) / 3): (place, text) for place, text in kind.places}.values():
+            style, bottom = ("mark dashed", BOTTOM) if kind.tall else ("mark", TOP - 4)
+            at = _x_pixel(x, place)
+            yield tag("line", tag("title", text), x1=at, x2=at, y1=2, y2=bottom, class_=f"{style} c{kind.colour}")

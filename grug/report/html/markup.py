@@ -1,4 +1,4 @@
-"""HTML in which any plain string is text."""
+"""Builds HTML. Every plain string is escaped, and only `Markup` passes through as it is."""
 
 import html
 from collections.abc import Iterable, Sequence

@@ -7,14 +7,11 @@ from typing import Any
 from grug.config.tree import as_text, flatten
 from grug.config.units import size
 from grug.report.cadence import cadence_text
-from grug.report.comparison import comparison_rows
 from grug.report.history import History, Row
-from grug.report.html import charts, training
+from grug.report.html import charts, plots
 from grug.report.html.markup import Markup, join, note, section, table, tag
-from grug.report.html.timeline import Timeline
-from grug.report.spending import LABELS
 from grug.report.status import allocator_lines, progress_line
-from grug.report.summary import figure_lines, numbers
+from grug.report.summary import WALL_TIME_LABELS, comparison_rows, figure_lines, numbers
 from grug.rundir.directory import RunDirectory
 from grug.text import change_text, duration
 
@@ -23,7 +20,7 @@ _FAILURES_LISTED = 20
 
 
 def run_article(directory: RunDirectory, history: History, report: dict[str, Any]) -> Markup:
-    timeline, advice = Timeline(history), report["suggested_cadence"]
+    timeline, advice = plots.Timeline(history), report["suggested_cadence"]
     facts = [*figure_lines(report), *allocator_lines(report["workers"])]
     return tag(
         "article",
@@ -33,9 +30,9 @@ def run_article(directory: RunDirectory, history: History, report: dict[str, Any
         _wall_time(report["wall_seconds"]),
         timeline.step_time(),
         timeline.memory(),
-        training.curve(history.steps, "loss", "Loss", "{:.4g}".format),
-        training.curve(history.steps, "dropped", "Dropped tokens", lambda share: f"{100 * share:.3g}%", from_zero=True),
-        training.expert_load(history.steps),
+        plots.curve(history.steps, "loss", "Loss", "{:.4g}".format),
+        plots.curve(history.steps, "dropped", "Dropped tokens", lambda share: f"{100 * share:.3g}%", from_zero=True),
+        plots.expert_load(history.steps),
         _slowest_ranks(report["workers"]),
         _failures(report["failures"]),
         *map(_change, report["changes"]),
@@ -49,7 +46,8 @@ def _wall_time(spent: Mapping[str, float]) -> Markup:
     if not (total := sum(spent.values())):
         return Markup()
     parts = [
-        (f"{LABELS[name]}: {duration(seconds)}, {seconds / total:.1%}", seconds) for name, seconds in spent.items()
+        (f"{WALL_TIME_LABELS[name]}: {duration(seconds)}, {seconds / total:.1%}", seconds)
+        for name, seconds in spent.items()
     ]
     return section("Where the wall time went", charts.shares("Wall time", parts))
 
@@ -86,7 +84,7 @@ def _failures(failures: list[Row]) -> Markup:
         ]
         for failure in failures[-_FAILURES_LISTED:]
     ]
-    title = "Failures" + f": the last {len(rows)} of {len(failures)}" * (len(rows) < len(failures))
+    title = f"Failures: the last {len(rows)} of {len(failures)}" if len(rows) < len(failures) else "Failures"
     return section(title, table(["Attempt", "Step", "Rank", "Kind", "Cause"], rows)) if rows else Markup()
 
 
