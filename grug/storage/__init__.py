@@ -1,4 +1,9 @@
-"""Open the storage behind a run directory: a local disk, S3 or GCS."""
+"""The storage behind a run directory: a local disk, S3 or GCS.
+
+`Store` is the one interface, and `open_store` picks its implementation from a URL. It offers only what all three can
+do safely: whole files, atomic replacement and exclusive create, with no append or rename. The packages for S3 and GCS
+are optional, so their modules are imported only when a URL needs them.
+"""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""A store on Google Cloud Storage, written from gcsfs's documentation. It has never met the real service."""
+"""A store on Google Cloud Storage, written from gcsfs's documentation. It is untested against the real service."""
 
 import io
 import threading
@@ -19,6 +19,8 @@ _RANGE_BYTES = 8 << 20
 
 
 class GcsStore(Store):
+    """Objects under a prefix of a bucket. It calls gcsfs's coroutines, so that each call can have a deadline."""
+
     def __init__(self, bucket: str, prefix: str) -> None:
         self.url = f"gs://{bucket}/{prefix}".rstrip("/")
         self._bucket = bucket
@@ -111,6 +113,8 @@ class GcsStore(Store):
 
 
 class _Ranges:
+    """A `Source` that fetches an object one byte range at a time."""
+
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
         self._fetch = fetch
         self._size = size

@@ -28,35 +28,37 @@ _FIXES = {
 
 
 class LocalStore(Store):
+    """Files under a folder. `write` and `create` fill a temporary file, and then rename or link it into place."""
+
     def __init__(self, root: str) -> None:
         self.url = root
 
     def read(self, key: str) -> bytes | None:
-        with self._doing("read", key) as path, suppress(*_ABSENT), open(path, "rb") as file:
+        with self._operation("read", key) as path, suppress(*_ABSENT), open(path, "rb") as file:
             return file.read()
         return None
 
     def write(self, key: str, data: bytes) -> None:
-        with self._doing("write", key) as path:
-            with _finished_file_beside(path, data) as temporary:
+        with self._operation("write", key) as path:
+            with _temporary_file(path, data) as temporary:
                 os.replace(temporary, path)
             _sync_folder(os.path.dirname(path))
 
     def create(self, key: str, data: bytes) -> bool:
-        with self._doing("create", key) as path:
-            with _finished_file_beside(path, data) as temporary:
-                created = _publish_once(temporary, path)
+        with self._operation("create", key) as path:
+            with _temporary_file(path, data) as temporary:
+                created = _link_exclusively(temporary, path)
             _sync_folder(os.path.dirname(path))
             return created
 
     def exists(self, key: str) -> bool:
-        with self._doing("look for", key) as path, suppress(*_ABSENT):
+        with self._operation("look for", key) as path, suppress(*_ABSENT):
             os.stat(path)
             return True
         return False
 
     def delete(self, key: str) -> None:
-        with self._doing("delete", key) as path:
+        with self._operation("delete", key) as path:
             # Another process may be deleting the same tree, so one vanished entry does not end the job.
             while self._mode(path) is not None:
                 with suppress(FileNotFoundError):
@@ -64,18 +66,18 @@ class LocalStore(Store):
                     _sync_folder(os.path.dirname(path))
 
     def upload(self, key: str, size: int, pieces: Pieces) -> None:
-        with self._doing("write", key) as path:
+        with self._operation("write", key) as path:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             _write_file(path, pieces())
 
     def settle(self, keys: Iterable[str]) -> None:
         folders = {"/".join(parts[:n]) for parts in (key.split("/") for key in keys) for n in range(len(parts))}
         for folder in sorted(folders, reverse=True):
-            with self._doing("flush", folder) as path:
+            with self._operation("flush", folder) as path:
                 _sync_folder(path)
 
     def download(self, key: str, consume: Callable[[Source, int], T]) -> T | None:
-        with self._doing("read", key) as path, suppress(*_ABSENT), open(path, "rb", buffering=0) as file:
+        with self._operation("read", key) as path, suppress(*_ABSENT), open(path, "rb", buffering=0) as file:
             return consume(file, os.fstat(file.fileno()).st_size)
         return None
 
@@ -85,7 +87,7 @@ class LocalStore(Store):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def list(self, prefix: str) -> list[str]:
-        with self._doing("list", prefix) as path, suppress(*_ABSENT):
+        with self._operation("list", prefix) as path, suppress(*_ABSENT):
             return sorted(name for name in os.listdir(path) if not name.startswith(_TEMPORARY))
         return []
 
@@ -96,7 +98,8 @@ class LocalStore(Store):
         return None
 
     @contextmanager
-    def _doing(self, verb: str, key: str) -> Iterator[str]:
+    def _operation(self, verb: str, key: str) -> Iterator[str]:
+        """Yields the key's path, and turns an OSError into a StorageError that says what to do."""
         path = self.path(key)
         try:
             yield path
@@ -106,7 +109,7 @@ class LocalStore(Store):
 
 
 @contextmanager
-def _finished_file_beside(path: str, data: bytes) -> Iterator[str]:
+def _temporary_file(path: str, data: bytes) -> Iterator[str]:
     folder = os.path.dirname(path)
     _make_folder(folder)
     temporary = os.path.join(folder, _TEMPORARY + os.urandom(8).hex())
@@ -118,17 +121,18 @@ def _finished_file_beside(path: str, data: bytes) -> Iterator[str]:
             os.unlink(temporary)
 
 
-def _publish_once(temporary: str, path: str) -> bool:
+def _link_exclusively(temporary: str, path: str) -> bool:
+    """Give a finished file its name, unless that name exists. Returns whether it did."""
     try:
         os.link(temporary, path)
         return True
     except FileExistsError:
-        # NFS repeats a request whose answer was lost, and then reports our own link as in the way.
+        # NFS repeats a request whose reply was lost. The repeat then fails because our own link exists.
         return os.stat(temporary).st_nlink == 2
     except OSError as error:
         if error.errno not in {errno.EPERM, *_UNSUPPORTED}:
             raise
-    # Without links, a lock makes the look and the move one act. It dies with its holder.
+    # Without hard links, a lock makes the check and the rename atomic. The kernel releases it if its holder dies.
     with open(os.path.join(os.path.dirname(path), _TEMPORARY + "lock"), "ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with suppress(FileNotFoundError):
@@ -141,13 +145,13 @@ def _publish_once(temporary: str, path: str) -> bool:
 def _write_file(path: str, pieces: Iterable[memoryview]) -> None:
     with open(path, "wb", buffering=0) as file:
         for piece in pieces:
-            written = _write_past_cache(file.fileno(), piece)
+            written = _write_direct(file.fileno(), piece)
             while written < len(piece):
                 written += os.write(file.fileno(), piece[written:])
         os.fsync(file.fileno())
 
 
-def _write_past_cache(descriptor: int, piece: memoryview) -> int:
+def _write_direct(descriptor: int, piece: memoryview) -> int:
     """Write the whole pages of a large piece straight to the disk, where that works. Returns how many bytes.
 
     The page cache costs a second copy of a checkpoint, in CPU time and in the container's memory.

@@ -21,17 +21,21 @@ from urllib3.exceptions import HTTPError
 from grug.errors import StorageError
 from grug.storage.base import Pieces, Source, Store, T
 
-# A request fails after this much silence, and is tried again until this long after its first try began.
+# Both the timeout of one request, and how long after its first try it may still be retried.
 PATIENCE_SECONDS = 9.0
 
+# The most keys that S3 lists or deletes in one request.
+PAGE_KEYS = 1000
+
 _READ_BYTES = 1 << 20
-_PAGE_KEYS = 1000
 _NETWORK_ERRORS = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, HTTPError)
-_PASSING_CODES = {"RequestTimeout", "ConditionalRequestConflict", "OperationAborted"}
+_TRANSIENT_CODES = {"RequestTimeout", "ConditionalRequestConflict", "OperationAborted"}
 _CHECK_CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and the bucket's policy."
 
 
 class S3Store(Store):
+    """Objects under a prefix of a bucket. `create` relies on S3's conditional writes."""
+
     def __init__(self, bucket: str, prefix: str) -> None:
         self.url = f"s3://{bucket}/{prefix}".rstrip("/")
         self._bucket = bucket
@@ -80,8 +84,8 @@ class S3Store(Store):
                 folders |= {name[:end] for end in range(len(self._folder(key)), len(name)) if name[end - 1] == "/"}
         # Servers with real folders, such as SeaweedFS, go on listing empty ones.
         deepest_first = sorted(folders - {""}, reverse=True)
-        for first in range(0, len(deepest_first), _PAGE_KEYS):
-            self._request("delete", key, remove, deepest_first[first : first + _PAGE_KEYS])
+        for first in range(0, len(deepest_first), PAGE_KEYS):
+            self._request("delete", key, remove, deepest_first[first : first + PAGE_KEYS])
         if self._name(key):
             self._request("delete", key, lambda s3: s3.delete_object(**self._object(key)))
 
@@ -123,7 +127,7 @@ class S3Store(Store):
         return any(item["Key"] == name for item in page.get("Contents", ()))
 
     def _pages(self, key: str, *, first_only: bool = False, **options: Any) -> Iterator[Any]:
-        options |= {"Bucket": self._bucket, "Prefix": self._folder(key), "MaxKeys": 1 if first_only else _PAGE_KEYS}
+        options |= {"Bucket": self._bucket, "Prefix": self._folder(key), "MaxKeys": 1 if first_only else PAGE_KEYS}
         while True:
             page = self._request("list", key, lambda s3: s3.list_objects_v2(**options))
             yield page
@@ -157,7 +161,7 @@ class S3Store(Store):
             try:
                 return call(self._connect(), *arguments)
             except (exceptions.BotoCoreError, exceptions.ClientError, HTTPError, ValueError) as error:
-                if not _may_pass(error) or (repeated and time.monotonic() + pause > deadline):
+                if not _is_transient(error) or (repeated and time.monotonic() + pause > deadline):
                     raise StorageError(f"Cannot {verb} {path}: {str(error).rstrip('.')}. {_fix(error)}") from None
             time.sleep(pause * (0.5 + _JITTER.random() / 2))
             pause, repeated = min(2 * pause, 2.0), True
@@ -170,7 +174,7 @@ class S3Store(Store):
         return sorted({name.removeprefix(self._folder(prefix)).removesuffix("/") for name in names} - {""})
 
 
-# The module's own generator belongs to the trainer, whose draws must not depend on storage.
+# The trainer may use the global generator of `random`, and its draws must not depend on how often storage retries.
 _JITTER = random.SystemRandom()
 
 
@@ -184,9 +188,9 @@ def _code(error: Exception) -> str:
     return error.response.get("Error", {}).get("Code", "") if isinstance(error, exceptions.ClientError) else ""
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     busy = _status(error) in (408, 429, 500, 502, 503, 504)
-    return isinstance(error, _NETWORK_ERRORS) or busy or _code(error) in _PASSING_CODES
+    return isinstance(error, _NETWORK_ERRORS) or busy or _code(error) in _TRANSIENT_CODES
 
 
 def _fix(error: Exception) -> str:
@@ -194,13 +198,13 @@ def _fix(error: Exception) -> str:
         return "Create the bucket, or correct its name."
     if _status(error) in (401, 403) or "Credential" in type(error).__name__:
         return _CHECK_CREDENTIALS
-    if _may_pass(error):
+    if _is_transient(error):
         return "Check the network, the service and AWS_ENDPOINT_URL, then try again."
     return "Check the AWS_* variables, and that the server supports S3's conditional writes."
 
 
 class _Body(io.RawIOBase):
-    """Pieces as the file that botocore wants, without joining them. It rewinds after signing."""
+    """Presents pieces as one file without joining them. It can seek because botocore rewinds after signing."""
 
     def __init__(self, size: int, pieces: Pieces) -> None:
         self._size = size
@@ -244,6 +248,8 @@ class _Body(io.RawIOBase):
 
 
 class _Download:
+    """The body of a response, as a `Source`."""
+
     def __init__(self, body: Any) -> None:
         self._body = body
 

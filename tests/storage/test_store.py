@@ -165,7 +165,7 @@ def test_wrong_credentials_are_named_as_the_fix(s3, monkeypatch):  # noqa: F811
 
 
 def test_a_listing_and_a_delete_span_pages(s3, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("grug.storage.s3._PAGE_KEYS", 3)
+    monkeypatch.setattr("grug.storage.s3.PAGE_KEYS", 3)
     store = open_store(s3.url)
     for n in range(8):
         store.write(f"a/{n}/file" if n % 2 else f"a/{n}", b"")
