@@ -1,5 +1,6 @@
 """The product as a new user gets it."""
 
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -23,7 +24,7 @@ def test_the_wheel_trains_tiny_in_a_folder_with_its_own_configs_and_launch_scrip
     (cli.folder / "configs").mkdir()
     (cli.folder / "configs/tiny.yaml").write_text("this: is not grug's")
     for name in ("launch.py", "jax.py"):
-        (cli.folder / name).write_text("raise SystemExit('this file is not for grug to import')")
+        shutil.copy(ROOT / "tests/programs/not_for_import.py", cli.folder / name)
     cli.program = [str(built / "venv/bin/grug")]
 
     output = cli("run", "tiny", "run.steps=100", env={"MALLOC_CONF": "dirty_decay_ms:0"})

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -55,5 +56,6 @@ def test_an_odd_vocabulary_is_split_along_hidden_instead():
 
 
 def test_counting_imports_neither_jax_nor_numpy():
-    code = "import sys, grug.shapes; assert not {'jax', 'numpy'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    command = [sys.executable, Path(__file__).parent / "programs/modules_imported_by.py", "grug.shapes"]
+    imported = set(subprocess.check_output(command, text=True).split())
+    assert "grug.shapes" in imported and not {"jax", "numpy"} & imported

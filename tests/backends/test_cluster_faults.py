@@ -10,11 +10,12 @@ from pathlib import Path
 import psutil
 import pytest
 from support.cluster import Node, RayCluster, can_bridge
-from support.harness import LOCAL, Harness, eventually, loop
+from support.harness import LOCAL, Harness, eventually, loop, program
 
 TWO_NODES = ["cluster.nodes=2", "cluster.processes_per_node=1"]
 LONG_RUN = ["run.steps=300", "checkpoint.every_steps=300"]
-SLOW_UNTIL_GO = "after:os.path.exists('{folder}/go') or time.sleep(0.3)"
+PROGRAMS = Path(__file__).parent / "programs"
+SCENARIOS = PROGRAMS / "cluster_faults.py"
 CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -72,10 +73,8 @@ def wait_for(cli, condition):
 
 
 def test_a_lost_node_is_the_first_cause_and_a_spare_takes_its_place(cli, cluster, submit, unbroken):
-    # The rank that is to die stays behind, so that its peer is inside a collective.
-    hold = f"before:if (rank, step) in [(1, 15), (0, 25)] and once(f'{cli.folder}/held-{{rank}}'): time.sleep(600)"
-    note = f"start:print(os.environ['NCCL_DEBUG'], file=open('{cli.folder}/seen', 'a'), flush=True)"
-    submit("run.steps=30", "checkpoint.every_steps=10", *loop(hold, note), spares=2, env={"NCCL_DEBUG": "INFO"})
+    held_ranks = loop(SCENARIOS, "HoldRanksToKill", cli.folder)
+    submit("run.steps=30", "checkpoint.every_steps=10", *held_ranks, spares=2, env={"NCCL_DEBUG": "INFO"})
 
     lost = []
     for rank, saved in [(1, 10), (0, 20)]:
@@ -96,7 +95,7 @@ def test_a_lost_node_is_the_first_cause_and_a_spare_takes_its_place(cli, cluster
 
 
 def test_a_stopped_job_can_be_resumed_at_once(cli, submit, unbroken):
-    submit(*LONG_RUN, *loop(SLOW_UNTIL_GO.format(folder=cli.folder)), spares=0)
+    submit(*LONG_RUN, *loop(SCENARIOS, "SlowUntilGo", cli.folder), spares=0)
     wait_for(cli, lambda now: now["step"])
 
     stopped = cli("stop", cli.run_dir)
@@ -111,8 +110,7 @@ def test_a_stopped_job_can_be_resumed_at_once(cli, submit, unbroken):
 
 
 def test_a_drain_saves_at_one_step_and_moves_the_gang_without_using_a_restart(cli, cluster, submit, unbroken):
-    note = f"before:print(step, file=open(f'{cli.folder}/steps-{{rank}}', 'a'), flush=True)"
-    submit(*LONG_RUN, "faults.max_restarts=0", *loop(note, SLOW_UNTIL_GO.format(folder=cli.folder)), spares=1)
+    submit(*LONG_RUN, "faults.max_restarts=0", *loop(SCENARIOS, "SlowUntilGo", cli.folder), spares=1)
     wait_for(cli, lambda now: now["step"])
     drained = node_of(cli, cluster, 1)
 
@@ -211,14 +209,7 @@ def small_cgroup():
 
 
 def test_the_kernels_memory_killer_is_told_from_another_sigkill(small_cgroup, cli):
-    worker = cli.script(f"""
-        import os, pathlib, time
-        if os.environ["GRUG_RANK"] == "1":
-            pathlib.Path("{small_cgroup}/cgroup.procs").write_text(str(os.getpid()))
-            b"x" * (256 * 2**20)
-            raise SystemExit("the limit did not hold")
-        time.sleep(600)
-    """)
+    worker = program(PROGRAMS / "outgrow_a_cgroup.py", small_cgroup)
     output = cli.run(LOCAL, "faults.max_restarts=0", *worker, code=1)
 
     failure = cli.status()["failure"]

@@ -4,11 +4,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support.cluster import Node, RayCluster, can_bridge
+from support.cluster import Node, RayCluster, can_bridge, refusing_address
 from support.harness import SMALL_MODEL
 
 from grug.hostmem.allocator import find_jemalloc
 
+PROGRAMS = Path(__file__).parent / "programs"
 TWO_NODES = ["cluster.nodes=2", "cluster.processes_per_node=1"]
 SECRET = "s3cr3t-value-42"
 
@@ -85,10 +86,7 @@ def test_each_worker_gets_the_submitters_shell_and_code_over_its_own_nodes_envir
     assert set((cli.folder / "files").read_text().split()) == {"./train.sh", "./.gitignore"}
     assert cli("logs", cli.run_dir, "--rank", "1") == "key ***\n"
 
-    jobs = cluster.python(f"""
-        from ray.job_submission import JobSubmissionClient
-        print(JobSubmissionClient({cluster.url!r}).list_jobs())
-    """)
+    jobs = cluster.run_on_head(PROGRAMS / "list_jobs.py", cluster.url)
     assert status["job"]["id"] in jobs
     folders = [Path(cli.run_dir), *(node.scratch for node in (cluster.head, *cluster.nodes))]
     search = subprocess.run(["grep", "-rlF", "--devices=skip", SECRET, *folders], capture_output=True, text=True)
@@ -126,9 +124,10 @@ def test_a_gang_that_can_never_be_placed_says_what_is_missing(submit):
 
 def test_a_wrong_token_and_an_unreachable_cluster_exit_3_and_create_nothing(cli, cluster, submit):
     assert "refuses this token" in submit("--", "true", env={"RAY_AUTH_TOKEN": "wrong"}, code=3)
-    assert "cannot reach" in cli("submit", "tiny", f"run.dir={cli.run_dir}", "--address=127.0.0.1:1", code=3)
-    assert not Path(cli.run_dir).exists()
-    assert "cannot reach" in cli.run("cluster.address=127.0.0.1:1", code=3)
+    with refusing_address() as address:
+        assert "cannot reach" in cli("submit", "tiny", f"run.dir={cli.run_dir}", f"--address={address}", code=3)
+        assert not Path(cli.run_dir).exists()
+        assert "cannot reach" in cli.run(f"cluster.address={address}", code=3)
 
 
 def test_run_on_a_node_waits_for_busy_nodes_and_then_starts(cli, cluster):

@@ -10,47 +10,19 @@ from pathlib import Path
 
 import pytest
 from support.cluster import Node, RayCluster
-from support.harness import LOCAL, eventually
+from support.harness import LOCAL, eventually, program
 from support.s3 import Proxy, s3, s3_server  # noqa: F401
 
 from grug.storage import open_store
 
+PROGRAMS = Path(__file__).parent / "programs"
 NO_RESTARTS = ["faults.max_restarts=0"]
-
-# The loss is read from the weights, and equals the step only if every resume restored them.
-COUNTER = """
-    import os, resource, sys, time
-    from pathlib import Path
-    import jax, jax.numpy as jnp
-    import grug
-
-    allowed = Path(sys.argv[1])
-    if endpoint := os.environ.get("WORKERS_ENDPOINT"):
-        os.environ["AWS_ENDPOINT_URL"] = endpoint
-
-    with grug.Worker.start() as worker:
-        sharding = jax.NamedSharding(worker.mesh, jax.P("expert"))
-        weights = worker.restore_or_init(lambda: jnp.zeros(2**16, device=sharding))
-        print("rank", worker.rank, "is training", flush=True)
-        for step in worker.steps():
-            while step > int(allowed.read_text()):
-                time.sleep(0.01)
-            weights += 1
-            limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-            if cramped := os.environ.get("CRAMPED") == f"rank {worker.rank} at step {step}":
-                worker.wait_for_save()
-                resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
-            worker.finish_step(weights, loss=weights.addressable_data(0).min())
-            if cramped:
-                worker.wait_for_save()
-                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-"""
 
 
 @pytest.fixture
 def counter(cli):
     allow(cli, 10**6)
-    return [*cli.script(COUNTER), cli.folder / "allowed"]
+    return program(PROGRAMS / "counting_trainer.py", cli.folder / "allowed")
 
 
 @pytest.fixture
@@ -162,7 +134,7 @@ def test_an_outage_during_a_restore_is_not_damage(cli, bucket, counter):
     cli.run(*settings, "run.steps=4", *counter)
     before = contents(open_store(cli.run_dir), "checkpoints")
 
-    # Only the workers are cut off, so the launcher could condemn a checkpoint if it were minded to.
+    # Only the workers are cut off, so nothing would stop the launcher from wrongly marking a checkpoint corrupt.
     with contextlib.closing(Proxy(bucket.proxy.port)) as route:
         route.begin_outage()
         cut_off = f"env.WORKERS_ENDPOINT=http://127.0.0.1:{route.port}"
@@ -203,7 +175,7 @@ def test_a_full_disk_fails_saves_but_loses_no_checkpoint(cli, counter, small_dis
 
 def test_nothing_is_committed_when_one_ranks_write_fails(cli, counter):
     policy = ["checkpoint.every_steps=1", "checkpoint.keep_every_steps=2", "checkpoint.keep_last=1"]
-    output = cli.run(LOCAL, "run.steps=5", *policy, "env.CRAMPED=rank 1 at step 2", *counter)
+    output = cli.run(LOCAL, "run.steps=5", *policy, "env.LIMIT_FILE_SIZE=rank 1 at step 2", *counter)
     assert re.search("the save of step 2 failed: rank 1: .*File too large", output)
     assert kept(cli) == [(3, True), (4, True), (5, False)]
     assert len(os.listdir(f"{cli.run_dir}/checkpoints")) == 3
@@ -219,8 +191,7 @@ def test_another_scheme_exits_2(cli):
 
 @pytest.mark.parametrize(("scheme", "package", "extra"), [("s3", "botocore", "s3"), ("gs", "gcsfs", "gcs")])
 def test_a_missing_storage_package_names_the_extra(cli, scheme, package, extra):
-    without = f"import runpy, sys; sys.modules[{package!r}] = None; runpy.run_module('grug', run_name='__main__')"
-    cli.program = [cli.program[0], "-P", "-c", without]
+    cli.program = [cli.program[0], "-P", PROGRAMS / "grug_without_package.py", package]
     cli.run_dir = f"{scheme}://bucket/run"
     for output in (cli.run(code=2), cli("status", cli.run_dir, code=2)):
         assert package in output and f"pip install 'grug-launch[{extra}]'" in output

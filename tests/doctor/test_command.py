@@ -2,20 +2,16 @@
 
 import json
 import os
-import socket
+from pathlib import Path
 
 import pytest
-from support.cluster import Node, RayCluster, can_bridge
+from support.cluster import Node, RayCluster, can_bridge, refusing_address
 from support.harness import LOCAL
 
 from grug.cli.main import main
 
 EVERY_CHECK = ["cluster", "versions", "allocator", "devices", "memory", "port", "storage", "save"]
-HOLD_THE_GPUS = """
-from ray.util.placement_group import placement_group
-group = placement_group([{"CPU": 2, "GPU": 1}] * 2, lifetime="detached")
-assert group.wait(100)
-"""
+PROGRAMS = Path(__file__).parent / "programs"
 
 
 def with_status(report, status):
@@ -41,14 +37,14 @@ def test_every_fault_is_reported_with_what_to_do(cli):
 
 
 def test_a_cluster_that_is_down_is_a_failed_check(cli):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        text = cli("doctor", f"cluster.address=127.0.0.1:{closed.getsockname()[1]}", code=3)
+    with refusing_address() as address:
+        text = cli("doctor", f"cluster.address={address}", code=3)
     assert "FAILED   cluster    cannot reach the Ray cluster" in text
 
 
 def test_the_address_of_the_jobs_api_is_refused(capsys):
-    assert main(["doctor", "cluster.address=http://127.0.0.1:1"]) == 2
+    with refusing_address() as address:
+        assert main(["doctor", f"cluster.address=http://{address}"]) == 2
     assert "cluster.address=auto" in capsys.readouterr().err
 
 
@@ -60,7 +56,7 @@ def test_the_faulty_node_of_a_cluster_is_named_while_its_gpus_are_held(cli, tmp_
     (shared / "run/status.json").write_text("{}")
     faulty = Node(gpus=1, hides=shared, env={"MALLOC_CONF": "no_such_option:1"})
     with RayCluster(tmp_path_factory.mktemp("cluster"), workers=[Node(gpus=1), faulty]) as cluster:
-        cluster.python(HOLD_THE_GPUS)
+        cluster.run_on_head(PROGRAMS / "hold_the_gpus.py", cluster.address, cluster.head.address)
         cli.use(cluster, cluster.head)
         gang = [
             "cluster.accelerator=h100",

@@ -2,9 +2,10 @@ import json
 import re
 import socket
 import sys
+from pathlib import Path
 
 import pytest
-from support.harness import LOCAL
+from support.harness import LOCAL, program
 
 from grug.config.sections.memory import AllocatorConfig
 from grug.errors import LaunchError
@@ -13,40 +14,13 @@ from grug.hostmem import allocator
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="jemalloc is preloaded on Linux only")
 
 ONE = [LOCAL, "cluster.processes_per_node=1", "mesh.expert=1"]
-IDLE = ["--", sys.executable, "-c", "pass"]
-
-BUFFERS = """
-    import ctypes, json, resource, sys, threading, time
-    import psutil
-
-    libc = ctypes.CDLL(None)
-    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-    SIZE = 256 << 20
-    libc.prctl(41, 1, 0, 0, 0)  # No huge pages, which would hide the faults.
-    rss = lambda: psutil.Process().memory_info().rss
-    faults, base = [], rss()
-
-    def cycle():
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        buffer = libc.malloc(SIZE)
-        ctypes.memset(buffer, 1, SIZE)
-        libc.free(buffer)
-        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
-
-    for _ in range(2):
-        thread = threading.Thread(target=cycle)
-        thread.start()
-        thread.join()
-    kept = (rss() - base) / SIZE
-    deadline = time.monotonic() + float(sys.argv[1])
-    while rss() - base > 0.05 * SIZE and time.monotonic() < deadline:
-        time.sleep(0.1)
-    print("result", json.dumps({"faults": faults[1] / faults[0], "kept": kept, "later": (rss() - base) / SIZE}))
-"""
+PROGRAMS = Path(__file__).parent / "programs"
+IDLE = program(PROGRAMS / "do_nothing.py")
 
 
 def buffers(cli, *overrides, wait=0):
-    return json.loads(re.search(r"result (.*)", cli.run(*ONE, *overrides, *cli.script(BUFFERS), wait))[1])
+    output = cli.run(*ONE, *overrides, *program(PROGRAMS / "cycle_a_buffer.py", wait))
+    return json.loads(re.search(r"result (.*)", output)[1])
 
 
 def test_a_large_buffer_is_reused_and_then_returned_within_three_decay_periods(cli):
@@ -94,7 +68,7 @@ def test_a_policy_that_cannot_take_effect_stops_the_launch_before_the_command(cl
 
 
 def test_a_wrapper_that_changes_the_policy_is_caught_before_training(cli):
-    wrapped = ["--", "env", "MALLOC_CONF=narenas:7", sys.executable, "-c", "open('ran', 'w')"]
+    wrapped = ["--", "env", "MALLOC_CONF=narenas:7", sys.executable, PROGRAMS / "create_file.py", "ran"]
     assert "allocator.arenas reads back as 7, not 2" in cli.run(LOCAL, *wrapped, code=3)
     assert not (cli.folder / "ran").exists()
 
@@ -108,10 +82,8 @@ def test_a_library_whose_path_has_a_space_is_preloaded(cli):
 
 
 def test_the_users_own_sitecustomize_still_runs(cli):
-    (cli.folder / "theirs").mkdir()
-    (cli.folder / "theirs/sitecustomize.py").write_text("MARK = 'theirs ran'")
-    command = ["--", sys.executable, "-c", "import sitecustomize; print(sitecustomize.MARK)"]
-    assert "theirs ran" in cli.run(*ONE, f"env.PYTHONPATH={cli.folder}/theirs", *command)
+    command = program(PROGRAMS / "print_site_mark.py")
+    assert "theirs ran" in cli.run(*ONE, f"env.PYTHONPATH={PROGRAMS}/users_site", *command)
     assert cli.status()["workers"][0]["allocator"]["reuse_large"]
 
 

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from support.cluster import refusing_address
 from support.harness import ALONE, LOCAL, SMALL_MODEL
 
 import grug
@@ -44,7 +45,9 @@ def test_a_command_that_states_no_sizes_has_no_forecast(cli):
 def test_too_little_memory_is_a_warning_in_a_plan_and_stops_a_run(cli):
     tight = "cluster.host_memory_per_node=100MB"
     assert "would exhaust host memory" in cli("plan", "tiny", tight)
-    for output in (cli.run(tight, code=2), cli("submit", "tiny", tight, "--address=127.0.0.1:1", code=2)):
+    with refusing_address() as address:
+        submitted = cli("submit", "tiny", tight, f"--address={address}", code=2)
+    for output in (cli.run(tight, code=2), submitted):
         assert "runtime" in output and "times 2" in output and "set cluster.host_memory_per_node=1GiB" in output
     assert not Path(cli.run_dir).exists()
 

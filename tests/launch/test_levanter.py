@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.harness import ROOT
@@ -10,6 +11,7 @@ from support.harness import ROOT
 import grug
 from grug.planning.unused import unused_settings
 
+PROGRAMS = Path(__file__).parent / "programs"
 RECIPE = str(ROOT / "launch" / "levanter.yaml")
 
 
@@ -17,7 +19,7 @@ def flags_of(worker, folder):
     """Run a worker's command, with a train_lm that prints its arguments."""
     (folder / "launch").symlink_to(ROOT / "launch")
     (folder / "levanter" / "main").mkdir(parents=True)
-    (folder / "levanter" / "main" / "train_lm.py").write_text("import json, sys; print(json.dumps(sys.argv[1:]))")
+    (folder / "levanter" / "main" / "train_lm.py").symlink_to(PROGRAMS / "print_arguments.py")
     words = json.loads(subprocess.check_output(worker.command, cwd=folder))
     assert words[:2] == ["--config_path", "train_lm.yaml"]
     return {key.removeprefix("--"): json.loads(value) for key, value in (word.split("=", 1) for word in words[2:])}

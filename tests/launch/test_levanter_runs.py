@@ -60,7 +60,8 @@ def launch(cli, model, *overrides, tracker="noop"):
 
 
 def test_a_killed_rank_and_a_stopped_run_both_resume_from_the_newest_checkpoint(cli):
-    assert subprocess.run([PYTHON, "-I", "-c", "import grug"], capture_output=True).returncode == 1
+    without_grug = subprocess.run([PYTHON, "-I", "-m", "grug"], capture_output=True, text=True)
+    assert without_grug.returncode == 1 and without_grug.stderr.endswith("No module named grug\n")
     run = launch(cli, MOE, "cluster.processes_per_node=2", "run.steps=1e6", "checkpoint.keep_every_steps=10")
     run.expect(r"\[rank 0\] train: 1/")
     saved = eventually(cli.saved_steps, "a checkpoint")[-1]

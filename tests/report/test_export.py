@@ -9,22 +9,14 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.harness import ALONE
+from support.harness import ALONE, program
 from support.namespaces import ISOLATED, can_isolate
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import grug
 
 WATCH = r"watch.step_pattern=step (?P<step>\d+) loss (?P<loss>\S+)"
-# Its first attempt dies after step 4, and its second begins again at step 3.
-TRAINER = """
-    import os, sys
-    again = os.path.exists("once")
-    open("once", "w").close()
-    for step in range(3, 7) if again else range(1, 5):
-        print("step", step, "loss", step + 0.5 * again)
-    sys.exit(0 if again else 1)
-"""
+PROGRAMS = Path(__file__).parent / "programs"
 
 
 def test_metrics_reach_both_and_a_restart_replaces_the_steps_that_it_does_again(cli):
@@ -32,7 +24,7 @@ def test_metrics_reach_both_and_a_restart_replaces_the_steps_that_it_does_again(
         cli.program = [*ISOLATED, *cli.program]
     wandb = ["export.wandb_project=moe", "env.WANDB_MODE=offline", "env.WANDB_ERROR_REPORTING=false"]
     wandb += [f"env.WANDB_{name}_DIR={cli.folder}" for name in ("CACHE", "CONFIG", "DATA")]
-    text = cli.run(*ALONE, WATCH, "export.tensorboard=true", *wandb, *cli.script(TRAINER))
+    text = cli.run(*ALONE, WATCH, "export.tensorboard=true", *wandb, *program(PROGRAMS / "repeats_two_steps.py"))
     assert "has them all" not in text
 
     board = EventAccumulator(f"{cli.run_dir}/tensorboard").Reload()
@@ -46,8 +38,7 @@ def test_metrics_reach_both_and_a_restart_replaces_the_steps_that_it_does_again(
 
 
 def test_the_run_goes_on_when_the_export_dies(cli):
-    source = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.02)"
-    run = cli.launch(*ALONE, "export.tensorboard=true", *cli.script(source))
+    run = cli.launch(*ALONE, "export.tensorboard=true", *program(PROGRAMS / "wait_for_go.py"))
     run.expect("read back")
     children = psutil.Process(run.process.pid).children(recursive=True)
     (export,) = [child for child in children if "grug.report.export" in child.cmdline()]

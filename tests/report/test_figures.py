@@ -16,6 +16,7 @@ def large(tmp_path_factory):
     return write_large_run(tmp_path_factory.mktemp("large"))
 
 
+@pytest.mark.slow
 def test_the_wall_time_is_shared_out_whole(large):
     spent = read_report(large)["wall_seconds"]
     events = list(large.events(2))
@@ -33,6 +34,7 @@ def test_an_attempt_whose_record_is_unreadable_keeps_its_steps(tmp_path):
     assert [step["step"] for step in read_report(directory)["steps"]] == [1]
 
 
+@pytest.mark.slow
 def test_the_suggested_cadence_follows_the_stated_failure_rate(large, capsys):
     assert main(["report", large.url, "--failure-every", "6h"]) == 0
     assert "With a failure every 6h, checkpoint.every_time=7m " in capsys.readouterr().out

@@ -59,7 +59,9 @@ def look(folder, width):
     quiet = ["--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
     quiet += ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
     flags = ["--headless", "--disable-gpu", "--allow-file-access-from-files", "--virtual-time-budget=20000", *quiet]
-    flags += [f"--user-data-dir={folder}/profile", *["--no-sandbox"] * (os.geteuid() == 0)]
+    flags += [f"--user-data-dir={folder}/profile"]
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
     command = [*(ISOLATED if can_isolate() and os.geteuid() == 0 else ()), browser, *flags]
     done = subprocess.run([*command, "--dump-dom", (folder / "look.html").as_uri()], capture_output=True, text=True)
     found = re.search(r"<pre>(.+?)</pre>", done.stdout, re.DOTALL)
@@ -75,6 +77,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_page_of_704_workers_is_short_and_shows_what_stands_out(folder):
     seen = look(folder, 1000)
     assert seen["headings"] == [
@@ -92,6 +95,7 @@ def test_a_page_of_704_workers_is_short_and_shows_what_stands_out(folder):
     assert seen["height"] < 6000 and (folder / "report.html").stat().st_size < 300_000
 
 
+@pytest.mark.slow
 def test_the_page_fits_a_phone(folder):
     assert look(folder, 380)["overflow"] == 0
 

@@ -3,23 +3,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.harness import ALONE, LOCAL, loop
+from support.harness import ALONE, LOCAL, loop, program
+from support.interface import assert_has_released_fields
 
 import grug
 from grug.cli.main import main
 from grug.soak.policies import choose_policies
 from grug.soak.results import recommend
 
-# A trainer that knows nothing of grug. Its saves take a buffer of 64 MiB.
-FOREIGN = """
-    import os, sys, time
-    if os.environ.get("BREAK"):
-        sys.exit(7)
-    for step in range(1, 9):
-        if step % 2 == 0:
-            len(b"x" * (64 << 20))
-        print("step", step)
-"""
+PROGRAMS = Path(__file__).parent / "programs"
 
 
 def policy(name, seconds, resident=100, failures=()):
@@ -36,7 +28,9 @@ def test_a_soak_measures_real_saves_and_leaves_only_its_result(cli):
     assert "kept between saves" in text and "not two policies" in text
     (folder,) = Path(cli.run_dir).glob("soak-*")
     assert [path.name for path in sorted(Path(cli.run_dir).rglob("*"))] == ["mine", folder.name, "soak.json"]
-    without, default = cli.json("report", folder)["policies"]
+    result = cli.json("report", folder)
+    assert_has_released_fields("soak", result)
+    without, default = result["policies"]
     assert [each["trials"][0]["saves"] for each in (without, default)] == [0, 4]
     assert without["blocked_seconds"]["median"] == 0 < default["blocked_seconds"]["median"]
     assert default["total_seconds"]["median"] > default["worst_step_seconds"]["median"] > 0
@@ -49,7 +43,7 @@ def test_a_soak_measures_real_saves_and_leaves_only_its_result(cli):
 def test_policies_take_turns_and_one_that_fails_is_a_result(cli):
     watch = [r"watch.step_pattern=step (\d+)", "watch.checkpoints={grug.run_dir}/out/*"]
     options = ["--only=no-saves,system,default", "--policy", "broken: env.BREAK=1", "--repeats=2", "--json"]
-    text = cli("soak", "tiny", *ALONE, *watch, *options, *cli.script(FOREIGN))
+    text = cli("soak", "tiny", *ALONE, *watch, *options, *program(PROGRAMS / "plain_trainer.py"))
     *progress, document = text.splitlines()
     turns = [line.split()[1].rstrip(":") for line in progress if line.startswith("[")]
     assert turns == ["system-1", "default-1", "broken-1", "default-2", "broken-2", "system-2"]

@@ -3,12 +3,15 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support.s3 import s3, s3_server  # noqa: F401
 
 from grug.errors import ConfigError, StorageError
 from grug.storage import open_store
+
+PROGRAMS = Path(__file__).parent / "programs"
 
 
 def refuse(code):
@@ -18,7 +21,7 @@ def refuse(code):
     return call
 
 
-@pytest.fixture(params=["local", "local without links", "s3"])
+@pytest.fixture(params=["local", "local without links", pytest.param("s3", marks=pytest.mark.slow)])
 def store(request, tmp_path, monkeypatch):
     if request.param == "s3":
         return open_store(request.getfixturevalue("s3").url)
@@ -92,9 +95,8 @@ def test_a_key_cannot_leave_the_store(store, key):
 
 
 def test_a_local_store_creates_nothing_and_needs_only_the_standard_library(tmp_path):
-    program = "from grug.storage import open_store; print(open_store('run').path('a/b'))"
     root = os.path.dirname(os.path.dirname(sys.modules["grug"].__file__))
-    command = [sys.executable, "-S", "-c", program]
+    command = [sys.executable, "-S", PROGRAMS / "print_a_local_path.py"]
     output = subprocess.check_output(command, cwd=tmp_path, env={"PYTHONPATH": root}, text=True)
     assert output == f"{tmp_path}/run/a/b\n"
     assert os.listdir(tmp_path) == []
@@ -109,7 +111,7 @@ def test_an_unusable_address_is_a_config_error(url):
 
 @pytest.mark.parametrize(("scheme", "package", "extra"), [("s3", "botocore.session", "s3"), ("gs", "gcsfs", "gcs")])
 def test_a_missing_package_names_the_extra(monkeypatch, scheme, package, extra):
-    monkeypatch.delitem(sys.modules, f"grug.rundir.store_{extra}", raising=False)
+    monkeypatch.delitem(sys.modules, f"grug.storage.{extra}", raising=False)
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ConfigError, match=rf"grug-launch\[{extra}\]"):
         open_store(f"{scheme}://bucket/run")
@@ -131,6 +133,7 @@ def test_a_file_in_the_way_of_the_directory_is_reported(tmp_path):
         open_store(str(tmp_path / "run")).write("a/b", b"")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("silent", [False, True])
 def test_an_outage_is_an_error_and_the_store_works_after_it(s3, impatient, silent):  # noqa: F811
     store = open_store(s3.url)
@@ -141,6 +144,7 @@ def test_an_outage_is_an_error_and_the_store_works_after_it(s3, impatient, silen
     assert store.list("a") == []
 
 
+@pytest.mark.slow
 def test_a_create_whose_answer_was_lost_still_wins(s3):  # noqa: F811
     store = open_store(s3.url)
     s3.proxy.lose_next_answer = True
@@ -150,6 +154,7 @@ def test_a_create_whose_answer_was_lost_still_wins(s3):  # noqa: F811
     assert not store.create("owner", b"same")
 
 
+@pytest.mark.slow
 def test_a_missing_bucket_is_not_an_empty_one(s3):  # noqa: F811
     store = open_store("s3://misspelt/run")
     for call in (store.read, store.list, store.exists):
@@ -157,6 +162,7 @@ def test_a_missing_bucket_is_not_an_empty_one(s3):  # noqa: F811
             call("a")
 
 
+@pytest.mark.slow
 def test_wrong_credentials_are_named_as_the_fix(s3, monkeypatch):  # noqa: F811
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     for operation in operations(open_store(s3.url)):
@@ -164,6 +170,7 @@ def test_wrong_credentials_are_named_as_the_fix(s3, monkeypatch):  # noqa: F811
             operation()
 
 
+@pytest.mark.slow
 def test_a_listing_and_a_delete_span_pages(s3, monkeypatch):  # noqa: F811
     monkeypatch.setattr("grug.storage.s3.PAGE_KEYS", 3)
     store = open_store(s3.url)

@@ -1,7 +1,7 @@
 """A real Ray cluster of several nodes on this machine.
 
 Each node has its own network, host name and mounts, on a bridge with no route out. Where namespaces are not
-allowed, or with GRUG_TEST_LOOPBACK=1, the nodes share loopback. Keepers own every process, namespace and scratch
+allowed, or with GRUG_TEST_LOOPBACK=1, the nodes share loopback. Subreapers own every process, namespace and scratch
 folder, so all of it ends with the test process, however that ends.
 """
 
@@ -14,7 +14,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import textwrap
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,6 +57,14 @@ def can_bridge():
     return subprocess.run([*ISOLATED, "sh", "-c", probe], capture_output=True).returncode == 0
 
 
+@contextlib.contextmanager
+def refusing_address():
+    """A HOST:PORT on loopback that refuses connections, and that nothing else can take meanwhile."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{unused.getsockname()[1]}"
+
+
 def _enter(pid, *kinds):
     return ["nsenter", f"--target={pid}", "--user", "--preserve-credentials", *kinds]
 
@@ -69,6 +76,8 @@ def _end(tree):
 
 @dataclass(frozen=True)
 class _Machine:
+    """One host's namespaces. `prefix` runs a command in them, and `holder` is the process that keeps them alive."""
+
     prefix: list[str]
     holder: int
 
@@ -94,7 +103,7 @@ class _Network:
         self._hosts.write_text("127.0.0.1 localhost\n" + "".join(f"{ip} {host}\n" for host, ip in _ADDRESSES.items()))
         self._bridge = self._hold(ISOLATED, ["ip link add bridge0 up type bridge"], scratch)
 
-    def plug(self, host, hides=None):
+    def add_host(self, host, hides=None):
         steps = [
             f"hostname {host}",
             f"mount --bind {shlex.quote(str(self._hosts))} /etc/hosts",
@@ -116,20 +125,23 @@ class _Network:
         tree = ProcessTree([*prefix, "sh", "-ec", script], {"PATH": _PATH}, scratch=scratch)
         self._cleanup.callback(_end, tree)
         with tree.output as output:
-            said = output.readline()
-        assert said == b"ready\n", said.decode()
+            first_line = output.readline()
+        assert first_line == b"ready\n", first_line.decode()
         return tree.pid
 
 
 class RunningNode:
-    """`address` is its IP address, and `id` is Ray's node ID. `scratch` is its home, and holds Ray's logs."""
+    """One Ray node, run by ray_node.py.
+
+    `address` is its IP address, and `id` is Ray's node ID. `scratch` is its home, and holds Ray's logs.
+    """
 
     def __init__(self, name, node, network, env, folder):
         assert network or node.hides is None, "hiding a folder needs namespaces: skip unless cluster.namespaced"
         self.host = name if network else socket.gethostname()
         self.address = _ADDRESSES[name] if network else "127.0.0.1"
         self.id = None
-        self._machine = network.plug(name, node.hides) if network else None
+        self._machine = network.add_host(name, node.hides) if network else None
         self.prefix = self._machine.prefix if network else []
         self.scratch = make_scratch()
         # A head node asks the metadata services which cloud it is in, unless this file is in its home.
@@ -224,7 +236,7 @@ class RayCluster:
             self._network = _Network(self._cleanup) if self.namespaced else None
             self.head = self._boot("head", head)
             self.head.start(None, jobs)
-            self.client = self._network.plug("client").prefix if self._network else []
+            self.client = self._network.add_host("client").prefix if self._network else []
             booted = [self._boot_worker(node) for node in workers]
             answer = self.head.answer()
             self.head.id, self.address = answer["id"], answer["gcs"]
@@ -258,10 +270,9 @@ class RayCluster:
         accepted, reason = self.head.answer()
         assert accepted, reason
 
-    def python(self, source):
-        """Run `source` on the head, with `ray` imported and connected, and return what it prints."""
-        connect = f"import ray; ray.init({self.address!r}, log_to_driver=False, _node_ip_address={self.head.address!r})"
-        command = [*self.head.prefix, sys.executable, "-c", f"{connect}\n{textwrap.dedent(source)}"]
+    def run_on_head(self, program, *args):
+        """Run a Python file on the head, with the head's environment, and return what it prints."""
+        command = [*self.head.prefix, sys.executable, str(program), *map(str, args)]
         done = subprocess.run(
             command, env=self.head.env, cwd=self.head.scratch, capture_output=True, text=True, timeout=PATIENCE
         )

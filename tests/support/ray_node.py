@@ -1,6 +1,6 @@
 """A script that is one node of a test cluster: what `ray start --block` does, less what no test needs.
 
-It imports Ray and then waits for its order, so that every node imports while the head starts.
+It imports Ray and then waits to be told to start, so that every node imports while the head starts.
 """
 
 import socket
@@ -29,12 +29,12 @@ start_process = services.start_ray_process
 
 
 def start(parameters, head, jobs):
-    def start_less(command, kind, *arguments, **keywords):
+    def start_without_extras(command, kind, *arguments, **keywords):
         if kind == "dashboard":
             command = [*command, "--modules-to-load=JobHead"]
         return start_process(command, kind, *arguments, **keywords)
 
-    services.start_ray_process = start_less
+    services.start_ray_process = start_without_extras
     parameters = RayParams(
         **parameters,
         object_store_memory=80 * 2**20,
@@ -54,23 +54,23 @@ def start(parameters, head, jobs):
 
 
 def main():
-    owner = Channel(socket.socket(fileno=int(sys.argv[1])))
-    orders = iter(owner)
-    order = next(orders)
-    node = start(**order)
+    test = Channel(socket.socket(fileno=int(sys.argv[1])))
+    requests = iter(test)
+    request = next(requests)
+    node = start(**request)
     # Without this file a job joins whichever cluster on the machine Ray finds first.
     utils.write_ray_address(node.gcs_address, node.get_temp_dir_path())
-    owner.send({"id": node.node_id, "gcs": node.gcs_address})
-    if order["head"] and order["jobs"]:
+    test.send({"id": node.node_id, "gcs": node.gcs_address})
+    if request["head"] and request["jobs"]:
         # The dashboard's module for nodes, which is not loaded, tells the Jobs API this.
         key, namespace = ray_constants.KV_HEAD_NODE_ID_KEY, ray_constants.KV_NAMESPACE_JOB
         node.get_gcs_client().internal_kv_put(key, node.node_id.encode(), True, namespace)
         node.start_api_server(include_dashboard=True, raise_on_failure=True)
-        owner.send(f"http://{node.webui_url}")
-    for node_id, seconds in orders:
+        test.send(f"http://{node.webui_url}")
+    for node_id, seconds in requests:
         deadline = int((time.time() + seconds) * 1000)
         reason = DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
-        owner.send(node.get_gcs_client().drain_node(node_id, reason, "preempted by a test", deadline))
+        test.send(node.get_gcs_client().drain_node(node_id, reason, "preempted by a test", deadline))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Starts Python, which is enough for grug to read its allocator back."""

@@ -1,0 +1,5 @@
+"""Shows which module `sitecustomize` is."""
+
+import sitecustomize
+
+print(sitecustomize.MARK)

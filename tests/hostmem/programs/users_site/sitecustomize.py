@@ -1,0 +1,3 @@
+"""A sitecustomize of the user's own, which grug's must not hide."""
+
+MARK = "theirs ran"
