@@ -1,6 +1,6 @@
 """YAML and JSON as a tree of text with positions. Nothing gets a type here, so nothing is misread."""
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -42,18 +42,10 @@ class Node:
 def decode_text(data: bytes, name: str) -> str:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{name}: is larger than {MAX_BYTES // 2**20} MiB, the limit for a config. Is it one?")
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{name}:{line}: is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
 
 
