@@ -37,4 +37,4 @@ class RunFailed(GrugError):
 
 
 class StorageError(GrugError):
-    """Storage refused or did not answer. It says nothing about the soundness of what is stored."""
+    """Storage refused or did not answer. It does not mean that the stored data is corrupt."""

@@ -1,4 +1,4 @@
-"""Numbers and settings as people read them."""
+"""Formats numbers, ranks, settings and tables for people to read."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ from grug.config.tree import as_text
 
 
 def clock(seconds: float) -> str:
+    """In its two largest units, such as `3m05s` or `2d04h`."""
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
@@ -18,14 +19,19 @@ def clock(seconds: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + "s" * (number != 1)
+    """Such as `1 node` or `1,024 nodes`."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def ranks_text(ranks: Sequence[int], most: int = 8) -> str:
-    """Such as `ranks 0-3, 7`."""
+    """Such as `ranks 0-3, 7`, with at most `most` ranges."""
+    # Consecutive ranks have the same difference from their index.
     runs = [[rank for _, rank in run] for _, run in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])]
     spans = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(spans[:most])}" + ", ..." * (len(spans) > most)
+    if len(spans) > most:
+        spans = [*spans[:most], "..."]
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {', '.join(spans)}"
 
 
 def allocator_text(settings: Mapping[str, Any] | None) -> str:
@@ -42,12 +48,13 @@ def change_text(change: Mapping[str, Any]) -> str:
 
 
 def duration(seconds: float) -> str:
-    """With three digits, at any scale."""
+    """To about three significant digits, such as `12.3 ms`, `4.56 s` or `3m05s`."""
     if abs(seconds) < 0.9995:
         return f"{seconds * 1000:.3g} ms"
     return f"{seconds:.3g} s" if abs(seconds) < 100 else clock(seconds)
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table, with each column aligned to the left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]

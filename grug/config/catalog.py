@@ -22,6 +22,8 @@ _BARE_TEXT = re.compile(r"(?!null$)[\w./][\w./:@+=-]*")
 
 @dataclass(frozen=True)
 class Setting:
+    """One key of a config, as the help and the settings page describe it."""
+
     key: str
     kind: Kind
     value: Any
@@ -29,15 +31,17 @@ class Setting:
     meaning: str
 
 
-def settings_of(section: type, instance: Any = None, prefix: str = "", inside: tuple[type, ...] = ()) -> list[Setting]:
+def settings_of(
+    section: type, instance: Any = None, prefix: str = "", ancestors: tuple[type, ...] = ()
+) -> list[Setting]:
     """A section's own fields and those of its sections, in order. Values are those of `instance`, or the defaults."""
     values = values_of(section, instance)
     settings = []
     for name, kind in fields_of(section).items():
         value = values.get(name, dataclasses.MISSING)
         settings.append(Setting(prefix + name, kind, value, meaning_of(section, name)))
-        if kind.form == "section" and kind.cls not in (*inside, section):
-            settings += settings_of(kind.cls, value, f"{prefix}{name}.", (*inside, section))
+        if kind.form == "section" and kind.cls not in (*ancestors, section):
+            settings += settings_of(kind.cls, value, f"{prefix}{name}.", (*ancestors, section))
     return settings
 
 
@@ -82,6 +86,7 @@ def _attribute_docstrings(cls: type) -> dict[str, str]:
 
 
 def type_text(kind: Kind) -> str:
+    """The type in words, such as `whole number >= 1, or null`."""
     if kind.form == "any":
         return "JSON data"
     if kind.form == "choice":
@@ -100,16 +105,16 @@ def type_text(kind: Kind) -> str:
 
 
 def value_text(value: Any, kind: Kind) -> str:
-    """As one would write it in a file."""
+    """The value as a user would write it in a file."""
     if value is dataclasses.MISSING:
         return "(required)"
-    data = written(value, kind)
+    data = with_units(value, kind)
     if isinstance(data, str) and _BARE_TEXT.fullmatch(data):
         return data
     return json.dumps(data, default=str)
 
 
-def written(value: Any, kind: Kind) -> Any:
+def with_units(value: Any, kind: Kind) -> Any:
     """JSON data, with sizes and durations in their units."""
     if kind.cls is ByteSize and isinstance(value, int) and value:
         units = {"TiB": 2**40, "TB": 10**12, "GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6, "KiB": 2**10}
@@ -117,5 +122,5 @@ def written(value: Any, kind: Kind) -> Any:
     if kind.cls is Duration and isinstance(value, int | float):
         return Duration(value).text()
     if kind.form == "mapping" and isinstance(value, Mapping):
-        return {name: written(child, kind.item) for name, child in value.items()}
+        return {name: with_units(child, kind.item) for name, child in value.items()}
     return plain(value)

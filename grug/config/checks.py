@@ -1,4 +1,4 @@
-"""Checks that need more than one setting."""
+"""The errors and warnings that depend on more than one setting. They are found after the layers are merged."""
 
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
@@ -7,7 +7,7 @@ from grug.config import hardware
 from grug.config.env import placeholders
 from grug.config.env.layers import Layer
 from grug.config.env.secrets import looks_secret
-from grug.config.hardware import mesh_problems
+from grug.config.hardware import Problem
 from grug.config.nearest import suggest
 from grug.config.profiles import PROFILES
 from grug.config.resolved import Resolved
@@ -17,9 +17,13 @@ MAX_WORKERS = 100_000
 MAX_DEVICES = 1_000_000
 
 
-def config_problems(resolved: Resolved, spoilt: Set[str]) -> list[str]:
-    """Sections in `spoilt` already have a problem, so nothing is concluded from their values."""
-    found = [*_run_problems(resolved), *_cluster_problems(resolved, spoilt), *resolved.config.watch.problems()]
+def config_problems(resolved: Resolved, invalid_sections: Set[str]) -> list[str]:
+    """Skips the checks that depend on `invalid_sections`, whose values are not what the user meant."""
+    found = [
+        *_run_problems(resolved),
+        *_cluster_problems(resolved, invalid_sections),
+        *resolved.config.watch.problems(),
+    ]
     problems = [f"{resolved.origins.get(key, DEFAULT)}: {message}" for key, message in found]
     known = placeholders.config_values(resolved.plain_config())
     texts = [(resolved.origins["run.command"], "run.command", word) for word in resolved.config.run.command or ()]
@@ -30,7 +34,7 @@ def config_problems(resolved: Resolved, spoilt: Set[str]) -> list[str]:
     return problems
 
 
-def _run_problems(resolved: Resolved) -> Iterator[tuple[str, str]]:
+def _run_problems(resolved: Resolved) -> Iterator[Problem]:
     run = resolved.config.run
     if not run.name.strip():
         yield "run.name", "run.name is empty. Give the run a name."
@@ -49,13 +53,13 @@ def _run_problems(resolved: Resolved) -> Iterator[tuple[str, str]]:
         yield "run.command", "run.command names no program. Give one, or null for the built-in trainer."
 
 
-def _cluster_problems(resolved: Resolved, spoilt: Set[str]) -> Iterator[tuple[str, str]]:
+def _cluster_problems(resolved: Resolved, invalid_sections: Set[str]) -> Iterator[Problem]:
     config, cluster = resolved.config, resolved.config.cluster
     if cluster.accelerator not in PROFILES:
         advice = suggest(cluster.accelerator, PROFILES)
         yield "cluster.accelerator", f"cluster.accelerator={cluster.accelerator} has no profile. {advice}"
         return
-    if "cluster" not in spoilt:
+    if "cluster" not in invalid_sections:
         yield from hardware.slice_problems(cluster)
         yield from _runtime_env_problems(cluster.runtime_env)
     if cluster.backend == "local" and cluster.nodes > 1:
@@ -63,19 +67,19 @@ def _cluster_problems(resolved: Resolved, spoilt: Set[str]) -> Iterator[tuple[st
     if cluster.world_size > MAX_WORKERS or cluster.devices > MAX_DEVICES:
         limits = f"{MAX_WORKERS:,} workers and {MAX_DEVICES:,} devices"
         yield "cluster.nodes", f"cluster asks for {cluster.devices:,} devices. The limits are {limits}."
-    elif not spoilt & {"cluster", "mesh"}:
-        problems = mesh_problems(config.mesh, cluster.devices)
-        # Where several axes are at fault together, the one just typed is the one to look at.
-        typed = [key for axis in config.mesh if resolved.origins[key := f"mesh.{axis}"] == COMMAND_LINE]
+    elif not invalid_sections & {"cluster", "mesh"}:
+        problems = hardware.mesh_problems(config.mesh, cluster.devices)
+        # When several axes are at fault together, blame the one that was set on the command line.
+        overridden = [key for axis in config.mesh if resolved.origins[key := f"mesh.{axis}"] == COMMAND_LINE]
         for fault, message in problems:
-            yield next((key for key in typed if key in message), fault), message
+            yield next((key for key in overridden if key in message), fault), message
         if not problems:
             yield from hardware.layout_problems(cluster, resolved.mesh)
-        if not problems and config.run.command is None and not spoilt & {"trainer", "run"}:
+        if not problems and config.run.command is None and not invalid_sections & {"trainer", "run"}:
             yield from config.trainer.problems(resolved.mesh)
 
 
-def _runtime_env_problems(runtime_env: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _runtime_env_problems(runtime_env: Mapping[str, Any]) -> Iterator[Problem]:
     if "env_vars" in runtime_env:
         names = runtime_env["env_vars"] if isinstance(runtime_env["env_vars"], Mapping) else {}
         for name in filter(looks_secret, names):

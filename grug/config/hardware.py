@@ -1,28 +1,35 @@
-"""How a gang lies on its accelerators: processes on nodes, nodes in slices, and mesh axes on devices."""
+"""How the workers map onto the hardware, and the checks that they can.
+
+In order: the shapes of TPU slices, the cluster settings that a profile implies, the sizes of the mesh's axes, and
+where those axes fall on the devices.
+"""
 
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from grug.config.nearest import divisors, either
 from grug.config.profiles import PROFILES, Profile
+from grug.config.sections.cluster import ClusterConfig
 
-if TYPE_CHECKING:
-    from grug.config.sections.cluster import ClusterConfig
+Problem = tuple[str, str]
+"""The dotted key at fault, and the message."""
 
-_FLAT_TOPOLOGIES = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
-_SMALL_CUBES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4")
+_2D_TOPOLOGIES = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+_SMALL_3D_TOPOLOGIES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4")
 # Larger three-dimensional slices are built of 4x4x4 blocks, up to these sizes.
-_LARGEST_CUBE = {"v4": (12, 12, 16), "v5p": (16, 16, 24)}
+_LARGEST_3D_TOPOLOGY = {"v4": (12, 12, 16), "v5p": (16, 16, 24)}
 
 
 def topologies(accelerator: str) -> list[str]:
     """The shapes of slice that Ray can place, smallest and then most compact first."""
     if PROFILES[accelerator].topology_axes == 2:
-        return list(_FLAT_TOPOLOGIES)
-    xs, ys, zs = (range(4, limit + 1, 4) for limit in _LARGEST_CUBE[accelerator])
+        return list(_2D_TOPOLOGIES)
+    xs, ys, zs = (range(4, limit + 1, 4) for limit in _LARGEST_3D_TOPOLOGY[accelerator])
     shapes = [(x, y, z) for x in xs for y in ys for z in zs if x <= y <= z]
-    return [*_SMALL_CUBES, *("x".join(map(str, s)) for s in sorted(shapes, key=lambda s: (math.prod(s), s[-1])))]
+    shapes.sort(key=lambda shape: (math.prod(shape), shape[-1]))
+    return [*_SMALL_3D_TOPOLOGIES, *("x".join(map(str, shape)) for shape in shapes)]
 
 
 def chips(topology: str) -> int:
@@ -30,12 +37,12 @@ def chips(topology: str) -> int:
 
 
 def chips_per_host(profile: Profile, topology: str) -> int:
-    # A flat slice of up to eight chips is one host.
+    # A two-dimensional slice of up to eight chips is one host.
     return chips(topology) if profile.topology_axes == 2 and chips(topology) <= 8 else profile.devices_per_node
 
 
 def implied_settings(cluster: Mapping[str, Any], *, nodes_given: bool) -> dict[str, Any]:
-    """The cluster settings that the user left to the accelerator's profile."""
+    """Values for the cluster settings that the user left unset, from the accelerator's profile."""
     profile = PROFILES.get(cluster["accelerator"], PROFILES["cpu"])
     processes, devices, implied = cluster["processes_per_node"], cluster["devices_per_process"], {}
     if profile.platform == "tpu":
@@ -53,24 +60,8 @@ def implied_settings(cluster: Mapping[str, Any], *, nodes_given: bool) -> dict[s
     return {name: value for name, value in implied.items() if cluster[name] is None or name == "nodes"}
 
 
-def device_order(mesh: Mapping[str, int]) -> list[str]:
-    """The axes from the outermost to the innermost. `data` goes outside, where the links are slowest."""
-    return sorted(mesh, key=lambda axis: axis != "data")
-
-
-def expert_span(mesh: Mapping[str, int]) -> int:
-    """How many consecutive devices one expert group is spread over."""
-    order = device_order(mesh)
-    return math.prod(mesh[axis] for axis in order[order.index("expert") :]) if mesh.get("expert", 1) > 1 else 1
-
-
-def nodes_per_expert_group(cluster: "ClusterConfig", mesh: Mapping[str, int]) -> int:
-    """The fewest consecutive nodes that hold whole expert groups."""
-    return math.lcm(expert_span(mesh), cluster.devices_per_node) // cluster.devices_per_node
-
-
-def slice_problems(cluster: "ClusterConfig") -> Iterator[tuple[str, str]]:
-    """As (dotted key at fault, message)."""
+def slice_problems(cluster: ClusterConfig) -> Iterator[Problem]:
+    """Checks that a TPU cluster is made of whole slices, and that no other cluster has TPU settings."""
     profile = cluster.profile
     if profile.platform != "tpu":
         for name, unset in (("topology", None), ("slices", 1)):
@@ -103,7 +94,56 @@ def slice_problems(cluster: "ClusterConfig") -> Iterator[tuple[str, str]]:
             )
 
 
-def layout_problems(cluster: "ClusterConfig", mesh: Mapping[str, int]) -> Iterator[tuple[str, str]]:
+def mesh_sizes(mesh: Mapping[str, int], devices: int) -> dict[str, int]:
+    """The mesh with its -1 replaced by the devices that are left. It must have passed `mesh_problems`."""
+    left = devices // math.prod(size for size in mesh.values() if size != -1)
+    return {axis: left if size == -1 else size for axis, size in mesh.items()}
+
+
+def mesh_problems(mesh: Mapping[str, int], devices: int) -> list[Problem]:
+    """Checks that the axes' sizes multiply to the number of devices."""
+    problems = [
+        (f"mesh.{axis}", f"mesh.{axis}={size} is not a size. Use 1 or more, or -1 for the devices that are left.")
+        for axis, size in mesh.items()
+        if size < 1 and size != -1
+    ]
+    free = [f"mesh.{axis}" for axis, size in mesh.items() if size == -1]
+    if len(free) > 1:
+        problems.append((free[-1], f"{' and '.join(free)} are each -1. Only one axis can take what is left."))
+    fixed = {axis: size for axis, size in mesh.items() if size != -1}
+    product = math.prod(fixed.values())
+    if problems or (devices % product == 0 if free else devices == product):
+        return problems
+    # Blame the largest axis that does not divide the devices, or else the largest of all.
+    axis = max(fixed, key=lambda name: (devices % fixed[name] != 0, fixed[name]))
+    shown = " x ".join(f"mesh.{name}={size}" for name, size in fixed.items() if size > 1 or name == axis)
+    cluster = f"the {devices} devices (cluster.nodes x processes_per_node x devices_per_process)"
+    if not free:
+        return [(f"mesh.{axis}", f"{shown} does not equal {cluster}. Change a size, or set one axis to -1.")]
+    room, remainder = divmod(devices, product // fixed[axis])
+    sizes = [] if remainder else divisors(room)
+    advice = f"For mesh.{axis}, use {either(sizes)}." if sizes else "Use smaller sizes, or more devices."
+    return [(f"mesh.{axis}", f"{shown} does not divide {cluster}. {advice}")]
+
+
+def device_order(mesh: Mapping[str, int]) -> list[str]:
+    """The axes from the outermost to the innermost. `data` goes outside, where the links are slowest."""
+    return sorted(mesh, key=lambda axis: axis != "data")
+
+
+def expert_span(mesh: Mapping[str, int]) -> int:
+    """How many consecutive devices one expert group is spread over."""
+    order = device_order(mesh)
+    return math.prod(mesh[axis] for axis in order[order.index("expert") :]) if mesh.get("expert", 1) > 1 else 1
+
+
+def nodes_per_expert_group(cluster: ClusterConfig, mesh: Mapping[str, int]) -> int:
+    """The fewest consecutive nodes that hold whole expert groups."""
+    return math.lcm(expert_span(mesh), cluster.devices_per_node) // cluster.devices_per_node
+
+
+def layout_problems(cluster: ClusterConfig, mesh: Mapping[str, int]) -> Iterator[Problem]:
+    """Checks that only the data axis crosses TPU slices."""
     if mesh.get("data", 1) % cluster.slices:
         per_slice = cluster.devices // cluster.slices
         yield (
@@ -113,7 +153,8 @@ def layout_problems(cluster: "ClusterConfig", mesh: Mapping[str, int]) -> Iterat
         )
 
 
-def layout_warnings(cluster: "ClusterConfig", mesh: Mapping[str, int]) -> Iterator[tuple[str, str]]:
+def layout_warnings(cluster: ClusterConfig, mesh: Mapping[str, int]) -> Iterator[Problem]:
+    """Warns of more GPUs than a node usually has, and of expert groups that leave an NVLink domain."""
     profile = cluster.profile
     if profile.platform != "gpu":
         return
@@ -127,36 +168,3 @@ def layout_warnings(cluster: "ClusterConfig", mesh: Mapping[str, int]) -> Iterat
             f"mesh.expert={mesh['expert']} does not fit in NVLink domains of {domain} GPUs, so tokens will cross "
             "the slower network between nodes.",
         )
-
-
-def mesh_sizes(mesh: Mapping[str, int], devices: int) -> dict[str, int]:
-    """The mesh with its -1 worked out. It must have no problems."""
-    left = devices // math.prod(size for size in mesh.values() if size != -1)
-    return {axis: left if size == -1 else size for axis, size in mesh.items()}
-
-
-def mesh_problems(mesh: Mapping[str, int], devices: int) -> list[tuple[str, str]]:
-    """As (dotted key at fault, message)."""
-    problems = [
-        (f"mesh.{axis}", f"mesh.{axis}={size} is not a size. Use 1 or more, or -1 for the devices that are left.")
-        for axis, size in mesh.items()
-        if size < 1 and size != -1
-    ]
-    free = [f"mesh.{axis}" for axis, size in mesh.items() if size == -1]
-    if len(free) > 1:
-        problems.append((free[-1], f"{' and '.join(free)} are each -1. Only one axis can take what is left."))
-    fixed = {axis: size for axis, size in mesh.items() if size != -1}
-    product = math.prod(fixed.values())
-    if problems or (devices % product == 0 if free else devices == product):
-        return problems
-    axis = max(fixed, key=lambda name: (devices % fixed[name] != 0, fixed[name]))
-    shown = " x ".join(f"mesh.{name}={size}" for name, size in fixed.items() if size > 1 or name == axis)
-    cluster = f"the {devices} devices (cluster.nodes x processes_per_node x devices_per_process)"
-    if not free:
-        return [(f"mesh.{axis}", f"{shown} does not equal {cluster}. Change a size, or set one axis to -1.")]
-    room, remainder = divmod(devices, product // fixed[axis])
-    small = [size for size in range(1, math.isqrt(room) + 1) if room % size == 0 and not remainder]
-    sizes = [str(size) for size in sorted({*small, *(room // size for size in small)})]
-    options = " or ".join(filter(None, [", ".join(sizes[:-1]), *sizes[-1:]]))
-    advice = f"For mesh.{axis}, use {options}." if sizes else "Use smaller sizes, or more devices."
-    return [(f"mesh.{axis}", f"{shown} does not divide {cluster}. {advice}")]

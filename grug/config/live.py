@@ -17,7 +17,7 @@ LIVE_KEYS = DECAY_KEYS + CADENCE_KEYS
 
 
 def live_overrides(words: Sequence[str]) -> dict[str, str]:
-    """Each key with its text. No other key's value goes further than this, since it may be a secret."""
+    """Each key with its text. Other keys are refused here, before their values, which may be secrets, are stored."""
     problems: list[str] = []
     given = {key.replace("-", "_"): text for key, text in split_overrides(words, problems)}
     for key in given:
@@ -31,12 +31,13 @@ def live_overrides(words: Sequence[str]) -> dict[str, str]:
 
 
 def with_live(resolved: Resolved, given: dict[str, str]) -> Resolved:
-    """The config after `grug set`, which is the origin of the new values."""
+    """The config with these overrides applied, and `grug set` as their origin."""
     changed = load(resolved, [f"{key}={text}" for key, text in given.items()], shell={})
-    options = tuple(f"{key.partition('.')[2]}:" for key in given if key in DECAY_KEYS)
+    # Loading appends one option of MALLOC_CONF for each decay that was given.
+    first_new = len(changed.environment) - sum(key in DECAY_KEYS for key in given)
     environment = tuple(
         replace(setting, origin=GRUG_SET)
-        if setting.policy and setting.layer == Layer.COMMAND_LINE and index >= len(changed.environment) - len(options)
+        if setting.policy and setting.layer == Layer.COMMAND_LINE and index >= first_new
         else setting
         for index, setting in enumerate(changed.environment)
     )

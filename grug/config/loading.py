@@ -59,10 +59,10 @@ def load_layers(
     problems = reader.problems
 
     tree, settings = _stored_layers(stored, reader) if stored else _config_layers(sources, reader)
-    typed: list[EnvSetting] = []
-    for layer in _command_line(overrides, command, reader):
+    overridden: list[EnvSetting] = []
+    for layer in _command_line_layers(overrides, command, reader):
         tree = merge(tree, layer)
-        typed += env_settings.settings_of(layer, Layer.COMMAND_LINE, problems)
+        overridden += env_settings.settings_of(layer, Layer.COMMAND_LINE, problems)
     tree = reader.complete(tree, reader.root, (), "config")
 
     from_shell = tree["env_from_shell"]
@@ -71,22 +71,23 @@ def load_layers(
         from_shell = replace(from_shell, value=list(dict.fromkeys(names)))
     missing = set(from_shell.value) - {setting.name for setting in settings if stored}
     captured = env_settings.shell_settings(shell, missing, only_named=stored is not None)
-    problems += env_settings.value_problems(captured) + env_settings.value_problems(typed)
+    problems += env_settings.value_problems(captured) + env_settings.value_problems(overridden)
     jemalloc = tree["allocator"]["kind"].value == "jemalloc"
-    settled = env_settings.settle([*settings, *captured, *typed], from_shell, jemalloc=jemalloc, problems=problems)
-    tree = merge(tree | {"env": {}}, settled.tree)
-    tree = merge(tree, {"run": {"dir": _run_dir(tree["run"])}, "mesh": _yielded_axes(tree["mesh"])})
-    tree = merge(tree, {"cluster": _from_profile(tree["cluster"])})
+    settings = [*settings, *captured, *overridden]
+    merged_env = env_settings.merge_env(settings, from_shell, jemalloc=jemalloc, problems=problems)
+    tree = merge(tree | {"env": {}}, merged_env.tree)
+    tree = merge(tree, {"run": {"dir": _run_dir(tree["run"])}, "mesh": _default_free_axes_as_one(tree["mesh"])})
+    tree = merge(tree, {"cluster": _implied_by_profile(tree["cluster"])})
 
     resolved = Resolved(
         config=_decode(schema, values(tree), problems),
         origins={**_extra_origins(stored), **{key: leaf.origin for key, leaf in leaves(tree)}},
-        environment=settled.settings,
-        secrets=settled.secrets,
+        environment=merged_env.settings,
+        secrets=merged_env.secrets,
         schema=stored.schema if stored else (schema.__module__, schema.__qualname__),
         extra=stored.extra if stored else {},
     )
-    problems += config_problems(resolved, reader.spoilt)
+    problems += config_problems(resolved, reader.invalid_sections)
     if problems:
         raise ConfigError(*dict.fromkeys(problems))
     return replace(resolved, warnings=tuple(config_warnings(resolved)))
@@ -105,7 +106,7 @@ def _schema_for(source: Any, schema: Any) -> type[LaunchConfig]:
 
 
 def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[EnvSetting]]:
-    """The defaults, and over them the files and objects."""
+    """The defaults with the files and objects merged over them, and the variables that each of those sets."""
     tree = reader.layer(from_python(defaults_of(reader.schema), DEFAULT))
     if reader.problems:
         raise ConfigError(*reader.problems)
@@ -120,7 +121,7 @@ def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[E
     for document in documents:
         layer = reader.layer(document)
         tree = merge(tree, layer)
-        # The axes that a document lists take its order, in the places that they hold.
+        # Reorder the axes that this document lists to match it. The other axes keep their positions.
         listed = layer.get("mesh", {})
         order = iter(listed)
         axes = [next(order) if axis in listed else axis for axis in tree["mesh"]]
@@ -132,36 +133,38 @@ def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[E
 
 
 def _stored_layers(stored: Resolved, reader: Reader) -> tuple[Tree, list[EnvSetting]]:
-    def restore(tree: Any, key: str) -> Any:
+    """A config that was resolved before, as layers again, so that new overrides can go over it."""
+
+    def with_origins(tree: Any, key: str) -> Any:
         if isinstance(tree, Leaf):
             return Leaf(tree.value, stored.origins.get(key, DEFAULT))
-        return {name: restore(child, f"{key}.{name}" if key else name) for name, child in tree.items()}
+        return {name: with_origins(child, f"{key}.{name}" if key else name) for name, child in tree.items()}
 
     settings = [
         replace(setting, value=stored.secrets[setting.name])
         if setting.value and looks_secret(setting.name)
         else setting
         for setting in stored.environment
-        # A secret whose value is gone comes from the shell again, unless its last word was to remove it.
+        # Drop a secret whose value was not stored, so that it is read from the shell again. Keep its removal.
         if not looks_secret(setting.name)
         or setting.name in stored.secrets
         or (setting.value is None and setting.name in stored.config.env)
     ]
-    return restore(reader.layer(from_python(plain(stored.config), "stored config")), ""), settings
+    return with_origins(reader.layer(from_python(plain(stored.config), "stored config")), ""), settings
 
 
 def _extra_origins(stored: Resolved | None) -> dict[str, str]:
-    """The origins of stored settings that the schema at hand lacks."""
+    """The origins of the stored settings that this config class has no field for."""
     if stored is None or not stored.extra:
         return {}
     return {key: origin for key, origin in stored.origins.items() if key.partition(".")[0] in stored.extra}
 
 
-def _command_line(overrides: Sequence[str], command: Sequence[str] | None, reader: Reader) -> list[Tree]:
+def _command_line_layers(overrides: Sequence[str], command: Sequence[str] | None, reader: Reader) -> list[Tree]:
     if isinstance(overrides, str | Mapping) or not all(isinstance(word, str) for word in overrides):
         raise ConfigError('overrides is a list of text, such as ["run.steps=60"].')
     layers = [
-        reader.layer(Node(text, COMMAND_LINE, bare=True, typed=True), key.split("."))
+        reader.layer(Node(text, COMMAND_LINE, unquoted=True, from_command_line=True), key.split("."))
         for key, text in split_overrides(overrides, reader.problems)
     ]
     if command is not None:
@@ -178,8 +181,8 @@ def _run_dir(run: Tree) -> Leaf:
     return Leaf(os.path.expanduser(path), run["dir"].origin)
 
 
-def _from_profile(cluster: Tree) -> Tree:
-    """What the profile implied before is worked out again, since an override may have changed its premises."""
+def _implied_by_profile(cluster: Tree) -> Tree:
+    """The cluster settings that the profile implies. Stored ones are recomputed, as an override may affect them."""
     implied = [name for name, leaf in cluster.items() if isinstance(leaf, Leaf) and leaf.origin.endswith(" profile")]
     unset = {name: Leaf(1 if name == "nodes" else None, DEFAULT) for name in implied}
     cluster = cluster | unset
@@ -187,15 +190,15 @@ def _from_profile(cluster: Tree) -> Tree:
     return unset | {name: Leaf(value, f"{cluster['accelerator'].value} profile") for name, value in found.items()}
 
 
-def _yielded_axes(mesh: Tree) -> Tree:
-    """An axis that is -1 only by default gives way to one that the user made -1."""
+def _default_free_axes_as_one(mesh: Tree) -> Tree:
+    """Only one axis can be -1. If the user chose one, an axis that is -1 by default becomes 1."""
     free = [axis for axis, leaf in mesh.items() if leaf.value == -1]
     chosen = any(mesh[axis].origin != DEFAULT for axis in free)
     return {axis: Leaf(1, DEFAULT) for axis in free if chosen and mesh[axis].origin == DEFAULT}
 
 
 def _decode(schema: type[LaunchConfig], data: dict[str, Any], problems: list[str]) -> LaunchConfig:
-    """draccus sees merged values of the right types, which leaves it nothing to guess."""
+    """Builds the dataclasses. The values already have the right types, so draccus has nothing to guess."""
     import draccus
 
     draccus.decode.register(Duration, lambda value, path: Duration(value))
@@ -203,7 +206,7 @@ def _decode(schema: type[LaunchConfig], data: dict[str, Any], problems: list[str
     try:
         return draccus.decode(schema, data)
     except Exception as error:
-        # draccus buries what a user's __post_init__ says under errors of its own.
+        # draccus wraps an error from a user's __post_init__ in its own errors. Report the original.
         cause: BaseException = error
         while type(cause).__module__.startswith("draccus") and cause.__cause__:
             cause = cause.__cause__

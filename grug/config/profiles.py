@@ -1,17 +1,19 @@
-"""What each accelerator is, and what it needs in its environment. Only grug's defaults are weaker."""
+"""Each accelerator's profile: its hardware, and the environment variables that it needs.
+
+Those variables override grug's defaults, and every other layer overrides them.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
-
-if TYPE_CHECKING:
-    pass
+from typing import Literal
 
 GB, MiB, GiB = 10**9, 2**20, 2**30
 
 
 @dataclass(frozen=True)
 class Entry:
+    """An environment variable that a profile sets, and why."""
+
     name: str
     value: str
     """For a variable that merges, one flag."""
@@ -20,6 +22,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Profile:
+    """What grug assumes about one kind of accelerator and its usual node."""
+
     platform: Literal["cpu", "gpu", "tpu"]
     entries: tuple[Entry, ...]
     devices_per_node: int = 1
@@ -31,6 +35,7 @@ class Profile:
     ray_name: str | None = None
     """The TPU generation, as Ray's slice placement spells it."""
     topology_axes: int = 0
+    """How many dimensions a TPU slice has."""
     ragged_chips: float = math.inf
     """The largest slice for which XLA compiles `ragged_all_to_all`. 0 where it has no kernel."""
 

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
-from grug.config.catalog import by_section, meaning_of, settings_of, type_text, value_text, values_of, written
+from grug.config.catalog import by_section, meaning_of, settings_of, type_text, value_text, values_of, with_units
 from grug.config.parsing.kinds import Kind, fields_of
 from grug.config.parsing.scalars import BOOLEANS, NUMBER
 from grug.config.schema import LaunchConfig
@@ -18,7 +18,7 @@ _HEADER = """\
 Every key of a config. [Configs](../guides/config.md) says how values are written and which layer wins.
 `scripts/generate-reference` writes this page from the dataclasses, so make changes there.
 """
-# An editor gives 1.10 and true their YAML types, where grug keeps the text.
+# An editor reads 1.10 and true as a number and a boolean, so a text setting must accept those types too.
 _ANY_SCALAR = ["string", "number", "boolean"]
 
 
@@ -56,8 +56,8 @@ def json_schema(schema: type) -> Json:
     return header | root | {"type": "object", "properties": own | root["properties"]}
 
 
-def _section(section: type, instance: Any, pointer: str, inside: tuple[type, ...]) -> Json:
-    if section in inside:
+def _section(section: type, instance: Any, pointer: str, ancestors: tuple[type, ...]) -> Json:
+    if section in ancestors:
         return {"type": ["object", "null"]}
     values = values_of(section, instance)
     properties: Json = {}
@@ -66,8 +66,8 @@ def _section(section: type, instance: Any, pointer: str, inside: tuple[type, ...
         here, value = f"{pointer}/properties/{name}", values.get(name, dataclasses.MISSING)
         described: Json = {"description": meaning_of(section, name)}
         if kind.form != "section" and value is not dataclasses.MISSING:
-            described["default"] = written(value, kind)
-        properties[name] = described | _value(kind, value, here, (*inside, section))
+            described["default"] = with_units(value, kind)
+        properties[name] = described | _value(kind, value, here, (*ancestors, section))
         dotted |= _other_spellings(name, properties[name], here)
     patterns = {f"^{pattern}$": {"$ref": target} for pattern, target in dotted.items() if pattern not in properties}
     result = {"type": ["object", "null"], "properties": properties, "additionalProperties": False}
@@ -86,17 +86,17 @@ def _other_spellings(name: str, schema: Json, pointer: str) -> dict[str, str]:
     return found
 
 
-def _value(kind: Kind, default: Any, pointer: str, inside: tuple[type, ...]) -> Json:
+def _value(kind: Kind, default: Any, pointer: str, ancestors: tuple[type, ...]) -> Json:
     null = ["null"] if kind.optional else []
     if kind.form == "any":
         return {}
     if kind.form == "section":
-        return _section(kind.cls, default, pointer, inside)
+        return _section(kind.cls, default, pointer, ancestors)
     if kind.form == "mapping":
-        item = _value(kind.item, None, f"{pointer}/additionalProperties", inside)
+        item = _value(kind.item, None, f"{pointer}/additionalProperties", ancestors)
         return {"type": ["object", "null"], "additionalProperties": item}
     if kind.form == "list":
-        item = _value(kind.item, None, f"{pointer}/anyOf/0/items", inside)
+        item = _value(kind.item, None, f"{pointer}/anyOf/0/items", ancestors)
         return {"anyOf": [{"type": ["array", *null], "items": item}, {"$ref": f"{pointer}/anyOf/0/items"}]}
     if kind.form == "choice":
         # To an editor that reads YAML 1.1, a bare `off` is false.

@@ -1,4 +1,4 @@
-"""A config with every layer applied, and the form in which a run directory stores it."""
+"""`Resolved`: a config with every layer applied and the origin of each value, as a run directory stores it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,11 +16,13 @@ from grug.errors import ConfigError
 
 @dataclass(frozen=True)
 class Resolved:
+    """The result of `grug.load`: a checked config, where each value came from, and the workers' variables."""
+
     config: LaunchConfig
     origins: Mapping[str, str]
     """For each dotted key: `default`, `hero.yaml:14`, `config object`, `shell` or `command line`."""
     environment: tuple[EnvSetting, ...] = field(default=(), repr=False)
-    """Every layer but the profile and the node's own, weakest first."""
+    """The variables from every layer but the profile and the node, weakest first."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     warnings: tuple[str, ...] = ()
     schema: tuple[str, str] = (LaunchConfig.__module__, LaunchConfig.__qualname__)
@@ -54,7 +56,7 @@ class Resolved:
         secrets: Mapping[str, str] = MappingProxyType({}),
         schema: type[LaunchConfig] | None = None,
     ) -> "Resolved":
-        """Trusts what `to_json` wrote, and imports nothing. A setting that the data lacks takes its default."""
+        """Reads what `to_json` wrote, without checks or importing the user's class. Missing settings take defaults."""
         try:
             return cls(
                 config=from_plain(data["config"], Kind("section", schema or LaunchConfig)),

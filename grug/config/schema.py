@@ -1,4 +1,4 @@
-"""The settings of a run. Each docstring is the setting's text in `--help`, the reference and the JSON Schema."""
+"""`LaunchConfig`, the root of the sections. Stored runs name this module, so the class must stay here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""A config as JSON data, and back."""
+"""Converts config dataclasses to JSON data and back. Nothing is checked here: the data is grug's own."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -23,6 +23,7 @@ def plain(value: Any) -> Any:
 
 
 def from_plain(data: Any, kind: Kind) -> Any:
+    """The inverse of `plain`. It skips the keys that a section has no field for."""
     if data is None or kind.form in ("any", "choice"):
         return data
     if kind.form == "section":
@@ -35,17 +36,8 @@ def from_plain(data: Any, kind: Kind) -> Any:
     return Duration.parse(data) if kind.cls is Duration and isinstance(data, str) else kind.cls(data)
 
 
-def with_section(config: LaunchConfig, name: str, data: Mapping[str, Any]) -> LaunchConfig:
-    """The config with some of one section's settings replaced by what `plain` made of others."""
-    section = getattr(config, name)
-    cls: type = type(section)
-    kinds = fields_of(cls)
-    values = {key: from_plain(value, kinds[key]) for key, value in data.items() if key in kinds}
-    changes: dict[str, Any] = {name: dataclasses.replace(section, **values)}
-    return dataclasses.replace(config, **changes)
-
-
 def unknown_settings(data: Mapping[str, Any], section: type) -> dict[str, Any]:
+    """The part of `data` that `from_plain` skips."""
     kinds, unknown = fields_of(section), {}
     for name, child in data.items():
         if name not in kinds:
@@ -53,3 +45,13 @@ def unknown_settings(data: Mapping[str, Any], section: type) -> dict[str, Any]:
         elif kinds[name].form == "section" and child and (inner := unknown_settings(child, kinds[name].cls)):
             unknown[name] = inner
     return unknown
+
+
+def with_section(config: LaunchConfig, name: str, data: Mapping[str, Any]) -> LaunchConfig:
+    """The config with the settings in `data`, which is JSON data, replaced in the section `name`."""
+    section = getattr(config, name)
+    cls: type = type(section)
+    kinds = fields_of(cls)
+    values = {key: from_plain(value, kinds[key]) for key, value in data.items() if key in kinds}
+    changes: dict[str, Any] = {name: dataclasses.replace(section, **values)}
+    return dataclasses.replace(config, **changes)

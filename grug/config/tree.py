@@ -1,18 +1,24 @@
-"""Checked settings with their origins, and how a stronger layer goes over a weaker one."""
+"""Settings as a tree of values with their origins, the merge of two layers, and helpers for plain values."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+# The origins of values that come from no file. Run directories store these strings.
 DEFAULT = "default"
 CONFIG_OBJECT = "config object"
 SHELL = "shell"
 COMMAND_LINE = "command line"
 
+NOT_UNICODE = "holds bytes that are not UTF-8. Convert it to UTF-8"
+
 
 @dataclass(frozen=True)
 class Leaf:
+    """One setting's value, and where it was given."""
+
     value: Any
     origin: str
 
@@ -28,6 +34,7 @@ def merge(weaker: Any, stronger: Any) -> Any:
 
 
 def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Leaf]]:
+    """Each leaf, under its dotted key."""
     for name, child in tree.items():
         if isinstance(child, Leaf):
             yield prefix + name, child
@@ -36,6 +43,7 @@ def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Leaf]]:
 
 
 def values(tree: Any) -> Any:
+    """The tree as plain data, without its origins."""
     return tree.value if isinstance(tree, Leaf) else {name: values(child) for name, child in tree.items()}
 
 
@@ -51,3 +59,8 @@ def flatten(plain: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 def as_text(value: Any) -> str:
     """Text as it is, and any other plain value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def is_unicode(text: str) -> bool:
+    """Whether a config can hold this text. Python reads bytes that are not UTF-8 as lone surrogates."""
+    return not re.search("[\ud800-\udfff]", text)

@@ -51,6 +51,7 @@ class ByteSize(int):
 
 
 def size(count: float) -> str:
+    """A number of bytes for people to read, such as `1.5 GiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(count) < 1024:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"

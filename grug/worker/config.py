@@ -1,10 +1,9 @@
-"""The config inside a worker, as the user's own class if the worker can import it."""
+"""Rebuilds the config in a worker, as the user's own class if the worker can import it."""
 
 import dataclasses
 import importlib
 import sys
 from collections.abc import Mapping
-from dataclasses import field
 from typing import Any
 
 from grug.config.parsing.kinds import fields_of
@@ -13,47 +12,48 @@ from grug.config.schema import LaunchConfig
 
 
 def worker_config(data: Mapping[str, Any], schema: type[LaunchConfig] | None = None) -> LaunchConfig:
-    """The config inside a worker: as the user's own class if it can be found, and else as a stand-in for it."""
+    """Reads what `Resolved.to_json` wrote. If the user's class is not found, their settings are still attributes."""
     schema = schema or _find_schema(data["schema"]["module"], data["schema"]["qualname"])
     resolved = Resolved.from_json(data, schema=schema)
-    return _stand_in(resolved.config, resolved.extra)
+    return _with_extra_fields(resolved.config, resolved.extra)
 
 
 def _find_schema(module: str, qualname: str) -> type[LaunchConfig] | None:
-    def inside(found: Any) -> type[LaunchConfig] | None:
+    def class_in(found: Any) -> type[LaunchConfig] | None:
         for name in qualname.split("."):
             found = getattr(found, name, None)
         return found if isinstance(found, type) and issubclass(found, LaunchConfig) else None
 
-    # The worker's script comes before an import, which would run that script a second time under another name.
-    if found := inside(sys.modules.get(module)) or inside(sys.modules.get("__main__")):
+    # Look in the running script first, because importing it would run it a second time under another name.
+    if found := class_in(sys.modules.get(module)) or class_in(sys.modules.get("__main__")):
         return found
     try:
-        return inside(importlib.import_module(module))
+        return class_in(importlib.import_module(module))
     except Exception:  # A module written for the launching machine can fail here in any way.
         return None
 
 
-class _Section(dict[str, Any]):
-    """Stored settings whose class is out of reach, readable by attribute or by key."""
+class _AttributeDict(dict[str, Any]):
+    """Stored settings whose class cannot be imported, readable by attribute or by key."""
 
     def __getattribute__(self, name: str) -> Any:
-        # A setting may be called `items` or `values`.
+        # Keys win over dict's own methods, because a setting may be called `items` or `values`.
         return self[name] if name in self else super().__getattribute__(name)
 
 
-def _readable(data: Any) -> Any:
+def _with_attribute_access(data: Any) -> Any:
     if isinstance(data, dict):
-        return _Section({name: _readable(child) for name, child in data.items()})
-    return tuple(map(_readable, data)) if isinstance(data, list) else data
+        return _AttributeDict({name: _with_attribute_access(child) for name, child in data.items()})
+    return tuple(map(_with_attribute_access, data)) if isinstance(data, list) else data
 
 
-def _stand_in(section: Any, extra: Mapping[str, Any]) -> Any:
+def _with_extra_fields(section: Any, extra: Mapping[str, Any]) -> Any:
+    """A copy of `section`, as an instance of a generated subclass that also has the settings in `extra`."""
     if not extra:
         return section
     base: type = type(section)
-    known = {name: _stand_in(getattr(section, name), extra.get(name, {})) for name in fields_of(base)}
-    added = {name: _readable(child) for name, child in extra.items() if name not in known}
-    fields = [(name, Any, field(default=None)) for name in added]
+    known = {name: _with_extra_fields(getattr(section, name), extra.get(name, {})) for name in fields_of(base)}
+    added = {name: _with_attribute_access(child) for name, child in extra.items() if name not in known}
+    fields = [(name, Any, dataclasses.field(default=None)) for name in added]
     cls = dataclasses.make_dataclass(base.__name__, fields, bases=(base,), frozen=True)
     return cls(**known, **added)

@@ -1,14 +1,10 @@
-"""The layers of a worker's environment, and their merge."""
+"""The layers of a worker's environment, which variables the shell may contribute, and the merge of the layers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
 from grug.config.env import variables
-
-if TYPE_CHECKING:
-    pass
 
 _CAPTURED_PREFIXES = ("XLA_", "JAX_", "NCCL_", "MALLOC_")
 _CAPTURED = ("LIBTPU_INIT_ARGS", "LD_PRELOAD")
@@ -60,17 +56,18 @@ class Part:
     """None where the variable was removed."""
     origin: str
     overrode: tuple[tuple[str | None, str], ...]
-    """The different values that lost, with their origins, strongest first."""
+    """The other values that weaker layers gave, with their origins, strongest first."""
     text: str
     layer: Layer
 
 
 def is_banned(name: str) -> bool:
+    """Whether this variable never passes from the launching shell to the workers."""
     return name in _BANNED or name.startswith(_BANNED_PREFIXES)
 
 
 def is_captured(name: str) -> bool:
-    """Whether the shell layer takes this name without being asked."""
+    """Whether this variable passes from the launching shell to the workers without being in `env_from_shell`."""
     return (name in _CAPTURED or name.startswith(_CAPTURED_PREFIXES)) and not is_banned(name)
 
 
@@ -87,7 +84,7 @@ def _merge_variable(name: str, settings: list[EnvSetting]) -> tuple[Part, ...]:
     for index, setting in enumerate(settings):
         if setting.value is None:
             lost = tuple((part.text, part.origin) for part in parts.values() if part.value is not None)
-            # The allocator policy has settings of its own, and outlives a removal of MALLOC_CONF.
+            # Removing MALLOC_CONF keeps the options that were given as `allocator` settings.
             policy = _merge_variable(name, [earlier for earlier in settings[:index] if earlier.policy]) if index else ()
             parts = {part.key: part for part in policy} or {"": Part("", None, setting.origin, lost, "", setting.layer)}
             continue
@@ -96,9 +93,11 @@ def _merge_variable(name: str, settings: list[EnvSetting]) -> tuple[Part, ...]:
         given = {}
         for key, value, text in variables.split(name, setting.value):
             old = parts.get(key)
-            beaten = () if old is None else (((old.value, old.origin),) if old.value != value else ()) + old.overrode
-            given[key] = Part(key, value, setting.origin, beaten, text, setting.layer)
-        # The loader prefers the library that comes first.
+            overrode = old.overrode if old else ()
+            if old and old.value != value:
+                overrode = ((old.value, old.origin), *overrode)
+            given[key] = Part(key, value, setting.origin, overrode, text, setting.layer)
+        # The loader prefers the library that comes first, so in LD_PRELOAD the stronger layer goes in front.
         parts = given | parts | given if name == "LD_PRELOAD" else parts | given
     return tuple(parts.values())
 

@@ -49,7 +49,7 @@ def policy_values(options: Iterable[tuple[str, str]]) -> dict[str, int | bool]:
 
 
 def option_problems(text: str) -> list[str]:
-    """jemalloc itself prints one line about each of these, and carries on without the option."""
+    """The options that jemalloc would refuse. It would only print a line about each, and go on without it."""
     problems = []
     for option, value, whole in split("MALLOC_CONF", text):
         if ":" not in whole:

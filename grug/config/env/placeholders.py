@@ -1,4 +1,4 @@
-"""`{grug.rank}` and its kin, in a command and in `env` values."""
+"""Placeholders such as `{grug.rank}`, in a command and in `env` values."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -36,7 +36,7 @@ def config_values(config: Mapping[str, Any], prefix: str = "config.") -> dict[st
 
 
 def placeholder_problems(text: str, config: Mapping[str, str]) -> Iterator[str]:
-    """Near misses are mistakes. Other text in braces is the user's own, and stays."""
+    """Reports a name that is close to a known placeholder. Any other text in braces is left as it is."""
     for name in _PLACEHOLDER.findall(text):
         if name in NAMES or name in config:
             continue

@@ -5,19 +5,17 @@ from grug.config.schema import LaunchConfig
 from grug.errors import ConfigError
 
 _RAGGED_OVERLAP = Entry("XLA_FLAGS", f"{OVERLAP_LIMIT}=1", "ragged dispatch needs its collectives one at a time")
-
-
 _OFFLOAD_OVERLAP = Entry("XLA_FLAGS", f"{OVERLAP_LIMIT}=1", "offloaded activations need collectives one at a time")
 
 
 def uses_ragged_dispatch(config: LaunchConfig) -> bool:
-    """It follows the config and not this machine, so that a laptop compiles the step that the cluster runs."""
+    """Decided by the config and not by this machine, so that a laptop compiles the step that the cluster runs."""
     model, cluster = config.trainer.model, config.cluster
     if model.capacity_factor is not None or model.dropless_dispatch == "rounds":
         return False
     if model.dropless_dispatch == "auto":
         return cluster.devices / cluster.slices <= cluster.profile.ragged_chips
-    # A larger slice may be forced, since a later libtpu may compile for it.
+    # `ragged` is allowed on a slice above the profile's limit, since a later libtpu may compile for it.
     if not cluster.profile.ragged_chips:
         raise ConfigError(
             f"trainer.model.dropless_dispatch=ragged needs ragged collectives, which {cluster.accelerator} lacks. "
@@ -27,7 +25,7 @@ def uses_ragged_dispatch(config: LaunchConfig) -> bool:
 
 
 def entries_for(config: LaunchConfig) -> tuple[Entry, ...]:
-    """The profile's entries, as the built-in trainer's dispatch and offload need them."""
+    """The profile's entries, with overlap of collectives turned off where the built-in trainer needs that."""
     profile = config.cluster.profile
     if config.run.command is not None:
         return profile.entries

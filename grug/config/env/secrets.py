@@ -1,4 +1,4 @@
-"""Which variables hold values that must reach workers and nothing else."""
+"""Recognizes the variables that hold secrets, whose values go to the workers and are never shown or stored."""
 
 import re
 
@@ -14,6 +14,6 @@ _HARMLESS_ENDINGS = frozenset({"FILE", "PATH", "DIR", "MODE", "SOCK", "LIMIT", "
 
 
 def looks_secret(name: str) -> bool:
-    """Whole words decide, so HF_TOKEN is a secret, and TOKENIZERS_PARALLELISM and MAX_TOKENS are not."""
+    """Matches whole words, so HF_TOKEN is a secret, and TOKENIZERS_PARALLELISM and MAX_TOKENS are not."""
     words = re.findall(r"[A-Z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).upper())
     return not _WORDS.isdisjoint(words) and words[-1] not in _HARMLESS_ENDINGS

@@ -8,8 +8,7 @@ from grug.config.env import malloc_conf, variables
 from grug.config.env.layers import EnvSetting, Layer, is_banned, is_captured, merge_settings, text_of
 from grug.config.env.placeholders import EXPORTED
 from grug.config.env.secrets import MASK, looks_secret
-from grug.config.parsing.scalars import NOT_UNICODE, is_unicode
-from grug.config.tree import SHELL, Leaf, Tree
+from grug.config.tree import NOT_UNICODE, SHELL, Leaf, Tree, is_unicode
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -36,6 +35,7 @@ def settings_of(tree: Tree, layer: Layer, problems: list[str]) -> list[EnvSettin
 
 
 def shell_settings(shell: Mapping[str, str], names: Iterable[str], *, only_named: bool) -> list[EnvSetting]:
+    """The shell's values of `names` and, unless `only_named`, of the variables that are captured by default."""
     wanted = {name for name in names if not is_banned(name)}
     return [
         EnvSetting(name, shell[name], SHELL, Layer.SHELL)
@@ -71,7 +71,9 @@ def value_problems(settings: Iterable[EnvSetting]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Settled:
+class MergedEnv:
+    """The environment's share of a `Resolved`."""
+
     settings: tuple[EnvSetting, ...]
     """With masks for the values of secrets."""
     secrets: dict[str, str]
@@ -79,7 +81,7 @@ class Settled:
     """`env`, `env_from_shell` and `allocator`, as the resolved config shows them."""
 
 
-def settle(settings: list[EnvSetting], from_shell: Leaf, *, jemalloc: bool, problems: list[str]) -> Settled:
+def merge_env(settings: list[EnvSetting], from_shell: Leaf, *, jemalloc: bool, problems: list[str]) -> MergedEnv:
     """Merges the layers, sets secrets aside, and reads the allocator policy back from MALLOC_CONF."""
     env: Tree = {}
     allocator: Tree = {}
@@ -112,7 +114,7 @@ def settle(settings: list[EnvSetting], from_shell: Leaf, *, jemalloc: bool, prob
         elif name not in merged:
             problems.append(f"{from_shell.origin}: env_from_shell names {name}, which this shell lacks. Export it.")
     names = list(dict.fromkeys([*from_shell.value, *secrets]))
-    return Settled(
+    return MergedEnv(
         tuple(replace(s, value=MASK) if looks_secret(s.name) and s.value is not None else s for s in settings),
         secrets,
         {"env": env, "env_from_shell": Leaf(names, from_shell.origin), "allocator": allocator},

@@ -11,6 +11,8 @@ _QUOTED = re.compile(r""""(?:\\.|[^"\\])*"|'[^']*'""", re.DOTALL)
 
 
 class Piece(NamedTuple):
+    """One flag, option or library in a variable."""
+
     key: str
     """Pieces with one key replace each other. It is empty for a variable that is replaced whole."""
     value: str

@@ -1,4 +1,4 @@
-"""YAML and JSON as a tree of text with positions. Nothing gets a type here, so nothing is misread."""
+"""Parses YAML and JSON into a tree of text with line numbers. Types come later, from the schema."""
 
 import json
 import re
@@ -15,7 +15,7 @@ MAX_EXPANDED_TEXT = 16 * MAX_BYTES
 
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null", "map", "seq")}
 _TEXT_TAGS = {"tag:yaml.org,2002:str", "!"}
-_PASTING_FAULTS = {
+_PASTE_MISTAKES = {
     r"^\s*```": "is a Markdown fence. Remove it",
     r"(^|\s)(//|/\*)": "has a comment in JavaScript's style. Start comments with #",
     "\xa0": "has a no-break space, as text copied from a web page does. Type a plain space",
@@ -25,18 +25,20 @@ _PASTING_FAULTS = {
 
 @dataclass(frozen=True)
 class Node:
+    """A value as it was written, before it is checked against the schema."""
+
     value: Any
     """Text, a list of nodes, a dict of nodes, or a value that came from Python."""
     origin: str
-    bare: bool = False
+    unquoted: bool = False
     """Text without quotes, which may therefore spell null."""
-    typed: bool = False
-    """Text from the command line, where `~` and the empty string are themselves."""
+    from_command_line: bool = False
+    """On the command line only `null` means null. `~` and the empty string are text."""
 
     @property
     def is_null(self) -> bool:
-        spellings = ("null",) if self.typed else ("", "~", "null", "Null", "NULL")
-        return self.value is None or (self.bare and self.value in spellings)
+        spellings = ("null",) if self.from_command_line else ("", "~", "null", "Null", "NULL")
+        return self.value is None or (self.unquoted and self.value in spellings)
 
 
 def decode_text(data: bytes, name: str) -> str:
@@ -60,7 +62,7 @@ def parse(text: str, name: str, problems: list[str], *, lines: bool = True) -> N
         return builder.document(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in str(error.problem):  # The scanner reads ahead, and can meet its own limit first.
-            builder.count(builder.place(error.problem_mark), 0, 0, MAX_DEPTH + 1)
+            builder.check_limits(builder.place(error.problem_mark), 0, 0, MAX_DEPTH + 1)
         # PyYAML's own message quotes the line, which may hold a secret.
         context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
         raise ConfigError(
@@ -75,7 +77,7 @@ def _syntax_advice(text: str, index: int) -> str:
     # The parser often notices a fault only a line or two after it.
     lines = list(enumerate(text.splitlines(), start=1))[max(index - 2, 0) : index + 1]
     for number, line in reversed(lines):
-        for pattern, advice in _PASTING_FAULTS.items():
+        for pattern, advice in _PASTE_MISTAKES.items():
             if re.search(pattern, line):
                 return f"Line {number} {advice}."
     return "Indent with spaces, and quote text that holds ': ' or starts with a symbol."
@@ -87,10 +89,11 @@ def _join_surrogates(match: re.Match[str]) -> str:
 
 
 class _Builder:
-    """Builds nodes from parser events, and counts what aliases expand to without expanding them."""
+    """Builds nodes from parser events. It counts the size of each alias without expanding it, to refuse YAML bombs."""
 
     def __init__(self, name: str, problems: list[str], lines: bool) -> None:
         self.name, self.problems, self.lines = name, problems, lines
+        # Each anchor's node, with its number of values, its number of characters and its height.
         self.anchors: dict[str, tuple[Node, int, int, int]] = {}
         self.values = self.characters = self.deepest = 0
 
@@ -100,7 +103,7 @@ class _Builder:
     def document(self, events: Iterator[Any]) -> Node:
         documents = []
         for event in events:
-            if _type(event) == "DocumentStart":
+            if _event_type(event) == "DocumentStart":
                 node = self.node(next(events), events, 1)
                 if not node.is_null:
                     documents.append(node)
@@ -108,7 +111,8 @@ class _Builder:
                     raise ConfigError(f"{node.origin}: a second document starts here. Keep one, or use extends.")
         return documents[0] if documents else Node(None, self.name)
 
-    def count(self, origin: str, values: int, characters: int, depth: int) -> None:
+    def check_limits(self, origin: str, values: int, characters: int, depth: int) -> None:
+        """Adds to the document's totals, and raises if one passes its limit."""
         self.values += values
         self.characters += characters
         self.deepest = max(self.deepest, depth)
@@ -122,24 +126,24 @@ class _Builder:
 
     def node(self, event: Any, events: Iterator[Any], depth: int) -> Node:
         origin = self.place(event.start_mark)
-        if _type(event) == "Alias":
+        if _event_type(event) == "Alias":
             if event.anchor not in self.anchors:
                 raise ConfigError(f"{origin}: this alias names no complete anchor. Quote text that starts with *.")
             node, values, characters, height = self.anchors[event.anchor]
-            self.count(origin, values, characters, depth + height)
+            self.check_limits(origin, values, characters, depth + height)
             return node
         if event.tag is not None and event.tag not in _PLAIN_TAGS | _TEXT_TAGS:
             self.problems.append(f"{origin}: a config is plain data and takes no tags. Quote text that starts with !.")
         values, characters, deepest = self.values, self.characters, self.deepest
         self.deepest = 0
-        self.count(origin, 1, len(getattr(event, "value", "")), depth)
-        if _type(event) == "Scalar":
-            node = Node(event.value, origin, bare=not event.style and event.tag not in _TEXT_TAGS)
+        self.check_limits(origin, 1, len(getattr(event, "value", "")), depth)
+        if _event_type(event) == "Scalar":
+            node = Node(event.value, origin, unquoted=not event.style and event.tag not in _TEXT_TAGS)
         else:
             children = []
-            while _type(child := next(events)) not in ("SequenceEnd", "MappingEnd"):
+            while _event_type(child := next(events)) not in ("SequenceEnd", "MappingEnd"):
                 children.append(self.node(child, events, depth + 1))
-            node = Node(children if _type(event) == "SequenceStart" else self.mapping(children), origin)
+            node = Node(children if _event_type(event) == "SequenceStart" else self.mapping(children), origin)
         if event.anchor:
             self.anchors[event.anchor] = node, self.values - values, self.characters - characters, self.deepest - depth
         self.deepest = max(self.deepest, deepest)
@@ -151,7 +155,7 @@ class _Builder:
         for key, value in zip(children[::2], children[1::2], strict=True):
             if not isinstance(key.value, str):
                 self.problems.append(f"{key.origin}: a key must be text. Quote a value that starts with {{ or [.")
-            elif key.value == "<<" and key.bare:
+            elif key.value == "<<" and key.unquoted:
                 for source in value.value if isinstance(value.value, list) else [value]:
                     if isinstance(source.value, dict):
                         inherited |= {name: node for name, node in source.value.items() if name not in inherited}
@@ -166,5 +170,5 @@ class _Builder:
         return inherited | own
 
 
-def _type(event: Any) -> str:
+def _event_type(event: Any) -> str:
     return type(event).__name__.removesuffix("Event")

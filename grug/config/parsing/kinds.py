@@ -15,6 +15,8 @@ from grug.errors import ConfigError
 
 @dataclass(frozen=True)
 class Kind:
+    """A setting's type hint, reduced to what reading, checking and describing its values need."""
+
     form: Literal["scalar", "choice", "list", "mapping", "section", "any"]
     cls: Any = None
     """The type of a scalar, a list or a section."""
@@ -38,7 +40,8 @@ def kind_of(hint: Any) -> Kind:
         kind = kind_of(args[0])
         return replace(kind, bounds=kind.bounds + tuple(note for note in args[1:] if isinstance(note, Bounds)))
     if origin in (typing.Union, types.UnionType) and len(args) == 2 and type(None) in args:
-        return replace(kind_of(args[args[0] is type(None)]), optional=True)
+        inner = args[1] if args[0] is type(None) else args[0]
+        return replace(kind_of(inner), optional=True)
     if origin is Literal:
         return Kind("choice", choices=tuple(arg for arg in args if arg is not None), optional=None in args)
     if (origin is tuple and args[1:] == (...,)) or (origin is list and args):
@@ -56,6 +59,7 @@ def kind_of(hint: Any) -> Kind:
 
 @functools.cache
 def fields_of(section: type) -> Mapping[str, Kind]:
+    """The kind of each setting in a dataclass."""
     try:
         hints = typing.get_type_hints(section, include_extras=True)
     except NameError as error:
@@ -85,9 +89,9 @@ def defaults_of(section: type) -> dict[str, Any]:
     return defaults
 
 
-def keys_of(section: type, inside: tuple[type, ...] = ()) -> Iterator[str]:
+def keys_of(section: type, ancestors: tuple[type, ...] = ()) -> Iterator[str]:
     """Every dotted key under a section, those of its sections included."""
     for name, kind in fields_of(section).items():
         yield name
-        if kind.form == "section" and kind.cls not in inside:
-            yield from (f"{name}.{key}" for key in keys_of(kind.cls, (*inside, section)))
+        if kind.form == "section" and kind.cls not in ancestors:
+            yield from (f"{name}.{key}" for key in keys_of(kind.cls, (*ancestors, section)))

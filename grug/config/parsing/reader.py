@@ -10,11 +10,11 @@ from grug.config.env.secrets import looks_secret
 from grug.config.nearest import nearest
 from grug.config.parsing.document import MAX_DEPTH, Node, parse
 from grug.config.parsing.kinds import Kind, defaults_of, fields_of, keys_of
-from grug.config.parsing.scalars import NOT_UNICODE, is_unicode, read_free_form, read_scalar
-from grug.config.tree import DEFAULT, Leaf, Tree, values
+from grug.config.parsing.scalars import read_free_form, read_scalar
+from grug.config.tree import DEFAULT, NOT_UNICODE, Leaf, Tree, is_unicode, values
 from grug.errors import ConfigError
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 MAX_PROBLEMS = 100
 
 
@@ -23,11 +23,13 @@ def from_python(value: Any, origin: str, default: Any = None, depth: int = 0) ->
     if depth > MAX_DEPTH:
         raise ConfigError(f"{origin}: is nested more than {MAX_DEPTH} levels deep, the limit for a config.")
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        usual = default if isinstance(default, dict) else _fields(default) if dataclasses.is_dataclass(default) else {}
+        if dataclasses.is_dataclass(default):
+            default = _fields(default)
+        defaults = default if isinstance(default, dict) else {}
         children = {
-            name: from_python(child, origin, usual.get(name), depth + 1)
+            name: from_python(child, origin, defaults.get(name), depth + 1)
             for name, child in _fields(value).items()
-            if name not in usual or dataclasses.is_dataclass(child) or not _same(child, usual[name])
+            if name not in defaults or dataclasses.is_dataclass(child) or not _same(child, defaults[name])
         }
         return Node(children, origin)
     if isinstance(value, Mapping):
@@ -42,7 +44,7 @@ def _fields(instance: Any) -> dict[str, Any]:
 
 
 def _same(value: Any, default: Any) -> bool:
-    # Reprs tell True from 1, and one order of mesh axes from another, which == does not.
+    # Compare reprs, because == treats True as 1 and ignores the order of the mesh's axes.
     return repr(value) == repr(default)
 
 
@@ -62,128 +64,143 @@ def nearest_key(key: str, schema: type) -> str | None:
 
 
 class Reader:
-    """Methods return a Leaf or a Tree, or None after noting a problem."""
+    """Reads nodes as the settings of one config class, and collects the problems that it finds.
+
+    The methods that read return a Leaf or a Tree, or None after recording a problem.
+    """
 
     def __init__(self, schema: type) -> None:
         self.schema = schema
         self.root = Kind("section", schema)
         self.problems: list[str] = []
-        self.spoilt: set[str] = set()
+        self.invalid_sections: set[str] = set()
         """Top-level sections with a problem, on which further checks would mislead."""
 
-    def refuse(self, origin: str, path: Path, message: str) -> None:
+    def _refuse(self, origin: str, path: KeyPath, message: str) -> None:
         self.problems.append(f"{origin}: {message}{'' if message.endswith(('.', '?')) else '.'}")
-        self.spoilt.update(path[:1] or fields_of(self.schema))
+        self.invalid_sections.update(path[:1] or fields_of(self.schema))
         if len(self.problems) >= MAX_PROBLEMS:
             raise ConfigError(*self.problems, f"Stopped after {len(self.problems)} problems.")
 
     def layer(self, node: Node, key: Sequence[str] = ()) -> Tree:
         """The settings of a whole document, or of one override."""
-        return self.descend(node, self.root, (), tuple(key)) or {}
+        return self._read_at_key(node, self.root, (), tuple(key)) or {}
 
-    def descend(self, node: Node, kind: Kind, path: Path, rest: Path) -> Any:
+    def _read_at_key(self, node: Node, kind: Kind, path: KeyPath, rest: KeyPath) -> Any:
         """Reads `node` as the value of the dotted key `rest`, inside the value at `path`."""
         if not rest:
-            return self.read(node, kind, path)
+            return self._read(node, kind, path)
         name, rest = rest[0], rest[1:]
         if len(path) + len(rest) > MAX_DEPTH:
-            return self.refuse(node.origin, path, f"a key is nested more than {MAX_DEPTH} levels deep, the limit")
+            return self._refuse(node.origin, path, f"a key is nested more than {MAX_DEPTH} levels deep, the limit")
         if kind.form == "section":
             name = name.replace("-", "_")
             if name not in fields_of(kind.cls):
-                return self.unknown(node, kind, path, name, rest)
+                return self._refuse_unknown_key(node, kind, path, name, rest)
             inner = fields_of(kind.cls)[name]
         elif kind.form in ("mapping", "any"):
             if not is_unicode(name):
-                return self.refuse(node.origin, path, f"a key of {'.'.join(path)} {NOT_UNICODE}")
+                return self._refuse(node.origin, path, f"a key of {'.'.join(path)} {NOT_UNICODE}")
             inner = kind.item
         else:
             key = ".".join(path)
-            return self.refuse(node.origin, path, f"{key} is one value and has no key {name}. Set {key} as a whole")
-        child = self.descend(node, inner, (*path, name), rest)
+            return self._refuse(node.origin, path, f"{key} is one value and has no key {name}. Set {key} as a whole")
+        child = self._read_at_key(node, inner, (*path, name), rest)
         return None if child is None else {name: child}
 
-    def unknown(self, node: Node, kind: Kind, path: Path, name: str, rest: Path) -> None:
+    def _refuse_unknown_key(self, node: Node, kind: Kind, path: KeyPath, name: str, rest: KeyPath) -> None:
         match = nearest_key(".".join((*path, name)), self.schema)
         advice = f"Did you mean {'.'.join((match, *rest))}?" if match else ""
         known = f"{'.'.join(path) or 'A config'} has: {', '.join(fields_of(kind.cls))}."
-        self.refuse(node.origin, path, f"unknown key {'.'.join((*path, name, *rest))}. {advice or known}")
+        self._refuse(node.origin, path, f"unknown key {'.'.join((*path, name, *rest))}. {advice or known}")
 
-    def read(self, node: Node, kind: Kind, path: Path) -> Any:
+    def _read(self, node: Node, kind: Kind, path: KeyPath) -> Any:
         key = ".".join(path)
-        if node.typed and kind.form not in ("scalar", "choice") and node.value.lstrip().startswith(("[", "{")):
+        if (
+            node.from_command_line
+            and kind.form not in ("scalar", "choice")
+            and node.value.lstrip().startswith(("[", "{"))
+        ):
             try:
                 node = parse(node.value, node.origin, self.problems, lines=False)
             except ConfigError as error:
-                return self.refuse(node.origin, path, key + error.problems[0].removeprefix(f"{node.origin}:"))
+                return self._refuse(node.origin, path, key + error.problems[0].removeprefix(f"{node.origin}:"))
         if node.is_null:
-            return self.null(node, kind, path)
+            return self._read_null(node, kind, path)
         if isinstance(node.value, dict) and kind.form in ("section", "mapping", "any"):
-            return self.entries(node, kind, path)
+            return self._read_mapping(node, kind, path)
         if kind.form == "list" or (kind.form == "any" and isinstance(node.value, list)):
-            return self.items(node, kind, path)
+            return self._read_list(node, kind, path)
         if kind.form in ("section", "mapping"):
-            return self.refuse(node.origin, path, f"{key} holds keys, not one value. Set {key}.KEY")
+            return self._refuse(node.origin, path, f"{key} holds keys, not one value. Set {key}.KEY")
         if isinstance(node.value, dict | list):
-            return self.refuse(node.origin, path, f"{key} takes one value. Quote text that starts with {{ or [")
+            return self._refuse(node.origin, path, f"{key} takes one value. Quote text that starts with {{ or [")
         try:
-            value = read_free_form(node.value, bare=node.bare) if kind.form == "any" else read_scalar(node.value, kind)
+            value = (
+                read_free_form(node.value, unquoted=node.unquoted)
+                if kind.form == "any"
+                else read_scalar(node.value, kind)
+            )
         except ValueError as error:
             shown = "" if looks_secret(path[-1]) else f"={_shown(node.value)}"
-            return self.refuse(node.origin, path, f"{key}{shown} {error}")
+            return self._refuse(node.origin, path, f"{key}{shown} {error}")
         return Leaf(value, node.origin)
 
-    def null(self, node: Node, kind: Kind, path: Path) -> Any:
+    def _read_null(self, node: Node, kind: Kind, path: KeyPath) -> Any:
         key = ".".join(path)
         if node.value == "" and path[0] == "env" and len(path) == 2:
-            return self.refuse(node.origin, path, f'{key} has no value. Write "" for empty text, or null to remove it')
-        if kind.form in ("section", "mapping") and not node.typed and (node.value == "" or not kind.optional):
+            return self._refuse(node.origin, path, f'{key} has no value. Write "" for empty text, or null to remove it')
+        if (
+            kind.form in ("section", "mapping")
+            and not node.from_command_line
+            and (node.value == "" or not kind.optional)
+        ):
             return None
         if kind.optional:
             return Leaf(None, node.origin)
         advice = "Write [] for an empty list" if kind.form == "list" else "Give it a value, or leave the key out"
-        return self.refuse(node.origin, path, f"{key} cannot be null. {advice}")
+        return self._refuse(node.origin, path, f"{key} cannot be null. {advice}")
 
-    def entries(self, node: Node, kind: Kind, path: Path) -> Tree:
+    def _read_mapping(self, node: Node, kind: Kind, path: KeyPath) -> Tree:
         tree: Tree = {}
         for name, child in node.value.items():
-            # Only a section's keys are dotted. Those of a mapping are the user's own text.
+            # Split a section's keys at dots. A mapping's keys are the user's own text, and may hold dots.
             rest = tuple(name.split(".")) if kind.form == "section" else (name,)
-            self.add(tree, self.descend(child, kind, path, rest) or {}, path, child.origin)
+            self._add_keys(tree, self._read_at_key(child, kind, path, rest) or {}, path, child.origin)
         return tree
 
-    def add(self, tree: Tree, more: Tree, path: Path, origin: str) -> None:
+    def _add_keys(self, tree: Tree, more: Tree, path: KeyPath, origin: str) -> None:
         for name, child in more.items():
             if name not in tree:
                 tree[name] = child
             elif isinstance(tree[name], dict) and isinstance(child, dict):
-                self.add(tree[name], child, (*path, name), origin)
+                self._add_keys(tree[name], child, (*path, name), origin)
             else:
                 first = f", first given at {tree[name].origin}" if isinstance(tree[name], Leaf) else ""
-                self.refuse(origin, path, f"duplicate key {'.'.join((*path, name))}{first}. Keep one")
+                self._refuse(origin, path, f"duplicate key {'.'.join((*path, name))}{first}. Keep one")
 
-    def items(self, node: Node, kind: Kind, path: Path) -> Any:
+    def _read_list(self, node: Node, kind: Kind, path: KeyPath) -> Any:
         key, nodes = ".".join(path), node.value
         if isinstance(nodes, dict):
-            return self.refuse(node.origin, path, f"{key} takes a list, such as [a, b]")
+            return self._refuse(node.origin, path, f"{key} takes a list, such as [a, b]")
         if not isinstance(nodes, list):
             # One value stands for a list of one, unless it may have been meant as several.
             several = r"^$|\s" if path == ("run", "command") else r"^$|,"
             if isinstance(nodes, str) and re.search(several, re.sub(r"\{[^{}]*\}", "_", nodes)):
-                return self.refuse(node.origin, path, f"{key} takes a list. Write [a, b], or ['a, b'] for one item")
+                return self._refuse(node.origin, path, f"{key} takes a list. Write [a, b], or ['a, b'] for one item")
             nodes = [node]
         items = []
         for index, child in enumerate(nodes):
             place = (*path, str(index))
-            if kind.item.cls is str and not kind.item.optional and child.bare:
+            if kind.item.cls is str and not kind.item.optional and child.unquoted:
                 child = Node(child.value, child.origin)
-            item = self.read(child, kind.item, place)
+            item = self._read(child, kind.item, place)
             if item is not None or kind.item.form in ("section", "mapping"):
                 items.append(values(self.complete(item or {}, kind.item, place, child.origin)))
         return Leaf(items, node.origin)
 
-    def complete(self, tree: Any, kind: Kind, path: Path, origin: str) -> Any:
-        """Fills in the defaults of sections that only a stronger layer brought, and notes required keys."""
+    def complete(self, tree: Any, kind: Kind, path: KeyPath, origin: str) -> Any:
+        """Fills in the defaults of the sections that a layer added, and reports required keys that are missing."""
         if not isinstance(tree, dict):
             return tree
         if kind.form != "section":
@@ -192,11 +209,11 @@ class Reader:
         for name, inner in fields_of(kind.cls).items():
             place, child = (*path, name), tree.get(name)
             if child is None and name in defaults:
-                child = self.read(from_python(defaults[name], DEFAULT), inner, place)
+                child = self._read(from_python(defaults[name], DEFAULT), inner, place)
             elif child is None and inner.form == "section":
                 child = {}
-            elif child is None and place[0] not in self.spoilt:
-                self.refuse(origin, ("", *place), f"{'.'.join(place)} has no default. Give it a value")
+            elif child is None and place[0] not in self.invalid_sections:
+                self._refuse(origin, ("", *place), f"{'.'.join(place)} has no default. Give it a value")
             if child is not None:
                 result[name] = self.complete(child, inner, place, origin)
         return result

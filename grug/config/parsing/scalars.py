@@ -1,4 +1,7 @@
-"""Reads one value as the type that its setting has. A refusal is a ValueError that completes "VALUE ..."."""
+"""Converts one value to the type that its setting has.
+
+A bad value raises a ValueError whose message is written to follow the value, as in `is not a whole number`.
+"""
 
 import json
 import math
@@ -9,18 +12,13 @@ from typing import Any
 
 from grug.config.nearest import suggest
 from grug.config.parsing.kinds import Kind
+from grug.config.tree import NOT_UNICODE, is_unicode
 from grug.config.units import ByteSize, Duration
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 NUMBER = re.compile(rf"[+-]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][+-]?[0-9]{{1,3}})?")
 _JSON_LITERAL = re.compile(r"true|false|-?(?:0|[1-9][0-9]{0,30})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,2})?")
-NOT_UNICODE = "holds bytes that are not UTF-8. Convert it to UTF-8"
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-def is_unicode(text: str) -> bool:
-    """Python keeps bytes that are not UTF-8 as lone surrogates, which no config file can hold."""
-    return not re.search("[\ud800-\udfff]", text)
 
 
 def read_scalar(value: Any, kind: Kind) -> Any:
@@ -37,10 +35,10 @@ def read_scalar(value: Any, kind: Kind) -> Any:
     return result
 
 
-def read_free_form(value: Any, *, bare: bool) -> Any:
+def read_free_form(value: Any, *, unquoted: bool) -> Any:
     """Where no type is declared, only JSON's own spellings are numbers and booleans."""
     if isinstance(value, str):
-        return json.loads(value) if bare and _JSON_LITERAL.fullmatch(value) else _str(value)
+        return json.loads(value) if unquoted and _JSON_LITERAL.fullmatch(value) else _str(value)
     if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     raise ValueError("is not JSON data")

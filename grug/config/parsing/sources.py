@@ -15,6 +15,8 @@ MAX_FILES = 64
 
 @dataclass(frozen=True)
 class _File:
+    """A config file, on disk or at a URL."""
+
     location: str
     name: str
     """What origins and errors call it."""
@@ -36,17 +38,17 @@ def read_documents(source: str, problems: list[str]) -> list[Node]:
     documents: list[Node] = []
     seen: set[str] = set()
 
-    def visit(file: _File, chain: tuple[_File, ...], asked_at: str) -> None:
+    def visit(file: _File, chain: tuple[_File, ...], error_prefix: str) -> None:
         if any(file.identity == link.identity for link in chain):
             circle = " -> ".join(link.name for link in (*chain, file))
-            raise ConfigError(f"{asked_at}extends goes in a circle: {circle}. Remove one link.")
-        # A base that two parents share applies once. A second time would undo the first parent.
+            raise ConfigError(f"{error_prefix}extends goes in a circle: {circle}. Remove one link.")
+        # Apply a base that two parents share only once, because a second time would undo the first parent.
         if file.identity in seen:
             return
         seen.add(file.identity)
         if len(seen) > MAX_FILES:
-            raise ConfigError(f"{asked_at}extends reaches more than {MAX_FILES} files, the limit for a config.")
-        root = parse(decode_text(_read(file, asked_at), file.name), file.name, problems)
+            raise ConfigError(f"{error_prefix}extends reaches more than {MAX_FILES} files, the limit for a config.")
+        root = parse(decode_text(_read(file, error_prefix), file.name), file.name, problems)
         if root.is_null:
             raise ConfigError(f"{file.name}: is empty. Give it settings, such as `extends: tiny`.")
         if not isinstance(root.value, dict):
@@ -54,7 +56,7 @@ def read_documents(source: str, problems: list[str]) -> list[Node]:
         settings = dict(root.value)
         settings.pop("$schema", None)  # It tells an editor where the JSON Schema is.
         extends = settings.pop("extends", Node(None, root.origin))
-        for parent in [] if extends.is_null else extends.value if isinstance(extends.value, list) else [extends]:
+        for parent in _as_list(extends):
             if not isinstance(parent.value, str):
                 raise ConfigError(f"{parent.origin}: extends takes a preset, a path, or a list of them.")
             visit(_locate(parent.value, file), (*chain, file), f"{parent.origin}: ")
@@ -67,23 +69,29 @@ def read_documents(source: str, problems: list[str]) -> list[Node]:
     return documents
 
 
-def _locate(reference: str, beside: _File | None) -> _File:
+def _as_list(node: Node) -> list[Node]:
+    if node.is_null:
+        return []
+    return node.value if isinstance(node.value, list) else [node]
+
+
+def _locate(reference: str, referrer: _File | None) -> _File:
     if not reference or "\0" in reference:
         raise ConfigError(f"{reference!r} names no config. Give a preset, a path or a URL.")
     if preset := presets().get(reference):
         return _File(str(preset), preset.name)
     if "://" in reference:
         location = reference
-    elif beside and "://" in beside.location and not reference.startswith(("/", "~")):
-        scheme, _, path = beside.location.partition("://")
+    elif referrer and "://" in referrer.location and not reference.startswith(("/", "~")):
+        scheme, _, path = referrer.location.partition("://")
         location = f"{scheme}://{posixpath.normpath(posixpath.join(posixpath.dirname(path), reference))}"
     else:
-        location = os.path.join(os.path.dirname(beside.location) if beside else "", os.path.expanduser(reference))
+        location = os.path.join(os.path.dirname(referrer.location) if referrer else "", os.path.expanduser(reference))
     # A URL's user, password and query may be credentials, and names are stored with the run.
     return _File(location, re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if "://" in location else location)
 
 
-def _read(file: _File, asked_at: str) -> bytes:
+def _read(file: _File, error_prefix: str) -> bytes:
     try:
         if "://" not in file.location:
             with open(file.location, "rb") as stream:
@@ -97,7 +105,7 @@ def _read(file: _File, asked_at: str) -> bytes:
         stem = Path(file.name).stem
         known = presets()
         advice = f"For a preset, give its name alone. {suggest(stem, known)}" if known else "Check the path."
-        raise ConfigError(f"{asked_at}{file.name}: no such file or preset. {advice}") from None
+        raise ConfigError(f"{error_prefix}{file.name}: no such file or preset. {advice}") from None
     except Exception as error:  # Each storage library has errors of its own.
         reason = getattr(error, "strerror", None) or str(error).replace(file.location, file.name)
-        raise ConfigError(f"{asked_at}{file.name}: cannot be read: {reason}") from None
+        raise ConfigError(f"{error_prefix}{file.name}: cannot be read: {reason}") from None

@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 from typing import Annotated
 
+from grug.config.units import Duration
+
 
 @dataclass(frozen=True)
 class Bounds:
+    """The range that a number must lie in. None sets no limit."""
+
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
@@ -13,3 +17,4 @@ class Bounds:
 
 Positive = Annotated[int, Bounds(at_least=1)]
 Count = Annotated[int, Bounds(at_least=0)]
+Timeout = Annotated[Duration, Bounds(above=0)]

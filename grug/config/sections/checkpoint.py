@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from grug.config.sections.bounds import Positive
-from grug.config.sections.faults import Timeout
+from grug.config.sections.bounds import Positive, Timeout
 from grug.config.units import ByteSize
 
 

@@ -1,14 +1,12 @@
-"""Settings for what happens when something goes wrong."""
+"""Settings for deadlines and restarts, and for watching the progress of a command."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
-from grug.config.sections.bounds import Bounds, Count
+from grug.config.sections.bounds import Count, Timeout
 from grug.config.units import Duration
-
-Timeout = Annotated[Duration, Bounds(above=0)]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
-"""Settings for what lives in host memory."""
+"""Settings for host memory: what is offloaded to it, how much a trainer needs, and its allocator."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from grug.config.sections.bounds import Bounds, Positive
 from grug.config.units import ByteSize
+
+DecayMs = Annotated[int, Bounds(at_least=-1)]
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,6 @@ class MemoryConfig:
     """What each process keeps in host memory. Null means nothing."""
     runtime_per_process: ByteSize | None = None
     """Everything else in each process: Python, JAX, compiling and data. Null takes a typical figure."""
-
-
-DecayMs = Annotated[int, Bounds(at_least=-1)]
 
 
 @dataclass(frozen=True)

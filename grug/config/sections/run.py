@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from grug.config.sections.bounds import Count, Positive
-from grug.config.sections.faults import Timeout
+from grug.config.sections.bounds import Count, Positive, Timeout
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
-"""Settings of the built-in trainer. Each docstring is the setting's text in `--help` and the reference."""
+"""Settings of the built-in trainer, and the checks that need several of them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
+from grug.config.nearest import divisors, either
 from grug.config.sections.bounds import Bounds, Count, Positive
 
 DATA_AXIS = "data"
@@ -133,7 +134,7 @@ def _mesh_problems(trainer: TrainerConfig, mesh: Mapping[str, int]) -> Iterator[
         yield (
             "mesh.expert",
             f"mesh.expert={groups} does not divide trainer.model.experts={experts}. "
-            f"With {devices} devices, use {_either(_divisors(math.gcd(devices, experts)))}.",
+            f"With {devices} devices, use {either(divisors(math.gcd(devices, experts)))}.",
         )
     batch = trainer.data.batch
     if batch % devices:
@@ -141,7 +142,7 @@ def _mesh_problems(trainer: TrainerConfig, mesh: Mapping[str, int]) -> Iterator[
         yield (
             "trainer.data.batch",
             f"trainer.data.batch={batch} does not divide among {devices} devices. "
-            f"Use a multiple of {devices}, such as {_either([n for n in (below, below + devices) if n])}.",
+            f"Use a multiple of {devices}, such as {either([n for n in (below, below + devices) if n])}.",
         )
 
 
@@ -151,7 +152,7 @@ def _model_problems(trainer: TrainerConfig) -> Iterator[Problem]:
         yield (
             "trainer.model.kv_heads",
             f"trainer.model.kv_heads={model.kv_heads} does not divide trainer.model.heads={model.heads}. "
-            f"Use {_either(_divisors(model.heads))}.",
+            f"Use {either(divisors(model.heads))}.",
         )
     if model.head_dim % 2:
         yield (
@@ -183,13 +184,3 @@ def _optimizer_problems(optimizer: OptimizerConfig) -> Iterator[Problem]:
         if beta == 1:
             key = f"trainer.optimizer.{name}"
             yield key, f"{key}=1 makes Adam divide by zero. Use a value below 1."
-
-
-def _divisors(number: int) -> list[int]:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})
-
-
-def _either(numbers: Sequence[int]) -> str:
-    *rest, last = map(str, numbers)
-    return f"{', '.join(rest)} or {last}" if rest else last
