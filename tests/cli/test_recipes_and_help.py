@@ -86,6 +86,7 @@ def test_help_shows_defaults_or_the_named_configs_values(capsys):
     assert "run.steps" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_example_trainer_learns_the_slope_in_its_own_section(cli):
     cli.program = [sys.executable, str(ROOT / "launch/custom_trainer.py")]
     cli("run", LOCAL, f"run.dir={cli.run_dir}", "fit.slope=-2")

@@ -17,6 +17,7 @@ from grug.planning.plan import plan
 DROPLESS = "trainer.model.capacity_factor=null"
 GB200 = ("cluster.accelerator=gb200", "cluster.nodes=1")
 OVERLAP = "--xla_gpu_experimental_parallel_collective_overlap_limit"
+START_COMPILER = str(Path(__file__).with_name("start_compiler.py"))
 
 
 def resolve(*overrides, command=None):
@@ -34,16 +35,15 @@ def all_flags(name):
 
 
 def start_xla(flags):
-    command = [sys.executable, "-c", "import jax; jax.jit(abs)(1)"]
+    command = [sys.executable, START_COMPILER, "xla"]
     return subprocess.run(command, env=os.environ | {"XLA_FLAGS": flags}, capture_output=True, text=True)
 
 
 def start_libtpu(flags):
-    return with_libtpu(
-        "-c", "import jax.experimental.topologies as t; t.get_topology_desc('v5e:2x2', 'tpu')", flags=flags
-    )
+    return with_libtpu(START_COMPILER, "libtpu", flags=flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "start"), [("XLA_FLAGS", start_xla), ("LIBTPU_INIT_ARGS", start_libtpu)])
 def test_the_compiler_accepts_every_flag_and_refuses_a_misspelt_one(name, start):
     flags = all_flags(name)
@@ -100,7 +100,7 @@ def test_cpu_dispatches_in_rounds_and_refuses_to_plan_ragged():
 
 
 def documented_rows():
-    """The rows of the two tables in docs/accelerators.md."""
+    """The rows of the two tables in docs/reference/accelerators.md."""
     for name, profile in PROFILES.items():
         device = f"{profile.device_memory / GiB:.0f} GiB" if profile.device_memory else "none"
         host = f"{profile.host_memory / GB:.0f} GB" if profile.host_memory else "not set"
@@ -111,6 +111,6 @@ def documented_rows():
 
 
 def test_the_manual_shows_every_profile_as_it_is():
-    page = (Path(__file__).parents[2] / "docs/accelerators.md").read_text().partition("## Sources")[0]
+    page = (Path(__file__).parents[2] / "docs/reference/accelerators.md").read_text().partition("## Sources")[0]
     rows = [line for line in page.splitlines() if line.startswith("| ") and not line.startswith("| Profile")]
     assert rows == list(documented_rows())

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 
+import pytest
 from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 
@@ -106,6 +107,7 @@ def outcome(resolved):
     return resolved.plain_config(), list(resolved.mesh.items()), [(w.command, w.env) for w in planned.workers]
 
 
+@pytest.mark.slow
 @quick
 @given(st.lists(likely_settings, max_size=3), shells)
 @example([("env.A", "caf\udce9")], {})
