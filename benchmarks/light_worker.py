@@ -14,7 +14,7 @@ def main() -> None:
     link, answers = Link(), queue.SimpleQueue()
     link.on(Offer, answers.put)
     link.on(SaveEnded, answers.put)
-    config = link.briefing.resolved["config"]
+    config = link.spec.resolved["config"]
     link.send(WantCheckpoint())
     answers.get()
     for step in range(1, config["run"]["steps"] + 1):

@@ -161,6 +161,8 @@ class Place(Message):
 
 @dataclass(frozen=True)
 class Waiting(Message):
+    """Why the backend has not placed the gang yet."""
+
     reason: str
 
 
@@ -191,7 +193,7 @@ class Lost(Message):
 
 @dataclass(frozen=True)
 class ReservePort(Message):
-    pass
+    """Hold a free port for JAX's coordinator until `Start`."""
 
 
 @dataclass(frozen=True)
@@ -201,7 +203,7 @@ class PortReserved(Message):
 
 @dataclass(frozen=True)
 class Prepare(Message):
-    """Work out the worker's environment on its node, and try it on a probe."""
+    """Work out the worker's environment on its node, and check its allocator in a bare Python."""
 
     rank: RankInfo
     address: str
@@ -226,11 +228,13 @@ class Prepared(Message):
 
 @dataclass(frozen=True)
 class Start(Message):
-    pass
+    """Run the command that `Prepare` set up."""
 
 
 @dataclass(frozen=True)
 class Running(Message):
+    """The rank's process. It is sent again whenever the process or its allocator settings change."""
+
     pid: int
     allocator: AllocatorSettings | None
     """As the process read it back, or None while no Python process has reported."""
@@ -254,6 +258,8 @@ class StepSeen(Message):
 
 @dataclass(frozen=True)
 class Usage(Message):
+    """A sample of the worker's host memory."""
+
     urgent = False
     rss_bytes: int
     peak_rss_bytes: int
@@ -269,13 +275,14 @@ class SetDecay(Message):
 
 @dataclass(frozen=True)
 class DumpStacks(Message):
-    pass
+    """Answer with the worker's Python `Stacks`."""
 
 
 @dataclass(frozen=True)
 class Stacks(Message):
     text: str
     frozen: bool
+    """A process was stopped, or did not answer."""
 
 
 @dataclass(frozen=True)
@@ -285,7 +292,7 @@ class Terminate(Message):
 
 @dataclass(frozen=True)
 class Kill(Message):
-    pass
+    """Kill the worker and all that it started. `Exited` follows, even if it never started."""
 
 
 @dataclass(frozen=True)
@@ -312,6 +319,8 @@ class Failed(Message):
 
 @dataclass(frozen=True)
 class Preempted(Message):
+    """A worker was sent SIGTERM, or a node is being drained."""
+
     reason: str
 
 
@@ -344,7 +353,7 @@ class Signalled(Message):
 
 @dataclass(frozen=True)
 class Proceed(Message):
-    pass
+    """The answer that a process waits for after `AllocatorReport` or `Signalled`."""
 
 
 @dataclass(frozen=True)
@@ -356,12 +365,15 @@ class Join(Message):
 
 @dataclass(frozen=True)
 class WorkerSpec(Message):
+    """What every rank is told about the run and this attempt. It is the answer to `Join`."""
+
     resolved: StoredConfig
     run_dir: str
     run_id: str
     attempt: int
     has_checkpoint: bool
     skipped: list[int]
+    """The steps that `faults.on_oom=skip` leaves out."""
     marked_step: int | None
     """The newest checkpoint that `watch.checkpoints` shows."""
 
@@ -371,7 +383,7 @@ class WorkerSpec(Message):
 
 @dataclass(frozen=True)
 class ForWorker(Message):
-    pass
+    """The base of the messages that a supervisor passes on to its grug.Worker."""
 
 
 @dataclass(frozen=True)
@@ -421,6 +433,8 @@ class Busy(Message):
 
 @dataclass(frozen=True)
 class Notice(Message):
+    """A warning for the user."""
+
     warning: str
 
 
@@ -436,6 +450,8 @@ class Position(Message):
 
 @dataclass(frozen=True)
 class AtStep(ForWorker):
+    """Open the step barrier, and say what every rank does when it has finished `step`."""
+
     step: int
     save: bool
     then_stop: bool
@@ -473,6 +489,8 @@ class ShareSaved(Message):
 
 @dataclass(frozen=True)
 class SaveEnded(ForWorker):
+    """The launcher has committed this save or given it up, so the next may begin."""
+
     step: int
     committed: bool
 

@@ -10,7 +10,8 @@ from grug.protocol import Envelope
 class Backend(Protocol):
     """Answers `Place` with `Placed`, and carries every other message to and from the supervisors."""
 
-    def send(self, envelope: Envelope) -> None: ...
+    def send(self, envelope: Envelope) -> None:
+        """It may block. Any thread may call it, and one thread's messages to a rank arrive in order."""
 
     def reopen(self) -> None:
         """Start again, after the backend has reported itself `Lost`."""
@@ -20,6 +21,7 @@ class Backend(Protocol):
 
 
 def open_backend(resolved: Resolved, receive: Callable[[Envelope], None]) -> Backend:
+    """The backend that the config names. It calls `receive` with each message for the launcher, from any thread."""
     if resolved.config.cluster.backend == "local":
         from grug.backends.local import LocalBackend
 

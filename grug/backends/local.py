@@ -9,6 +9,8 @@ from grug.supervisor import Supervisor
 
 
 class LocalBackend:
+    """A `Backend` with one node, whose messages are passed as objects."""
+
     def __init__(self, cluster: ClusterConfig, receive: Callable[[Envelope], None]) -> None:
         self._receive = receive
         self._supervisors = [Supervisor(receive) for _ in range(cluster.world_size)]

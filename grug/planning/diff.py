@@ -11,6 +11,8 @@ from grug.planning.plan import planned_parts
 
 @dataclass(frozen=True)
 class Change:
+    """One value that differs, and where each side got it from."""
+
     key: str
     """A setting, or `env.NAME`, followed by the flag or option where the variable merges."""
     before: Any
@@ -24,7 +26,7 @@ class Change:
 
 
 def changes(before: Resolved, after: Resolved) -> list[Change]:
-    old, new = _everything(before), _everything(after)
+    old, new = _values_and_origins(before), _values_and_origins(after)
     absent = (None, None)
     return [
         Change(key, was[0], now[0], was[1], now[1])
@@ -34,7 +36,7 @@ def changes(before: Resolved, after: Resolved) -> list[Change]:
     ]
 
 
-def _everything(resolved: Resolved) -> dict[str, tuple[Any, str]]:
+def _values_and_origins(resolved: Resolved) -> dict[str, tuple[Any, str]]:
     config = resolved.plain_config()
     del config["env"]
     if resolved.config.run.command is not None:

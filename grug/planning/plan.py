@@ -25,7 +25,10 @@ _EXPANDED_LAYERS = (Layer.DEFAULT, Layer.PROFILE, Layer.CONFIG, Layer.COMMAND_LI
 
 @dataclass(frozen=True)
 class WorkerPlan:
+    """The command and the environment of one rank."""
+
     seat: RankInfo
+    """Its place in the gang."""
     env: dict[str, str] = field(repr=False)
     """The child's whole environment, secrets included."""
     parts: Mapping[str, tuple[Part, ...]] = field(repr=False)
@@ -52,6 +55,8 @@ def _origins(parts: tuple[Part, ...]) -> str | dict[str, str]:
 
 @dataclass(frozen=True)
 class Plan:
+    """What `grug.plan` returns: the resolved config, and a plan for each rank."""
+
     resolved: Resolved
     workers: tuple[WorkerPlan, ...] = field(repr=False)
 
@@ -86,17 +91,17 @@ def plan(config: Resolved | LaunchConfig) -> Plan:
         from grug.config.loading import load
 
         config = load(config)
-    cluster, shared = config.config.cluster, _Shared(config, {})
+    cluster, node = config.config.cluster, _NodeEnvironment(config, {})
     per_node = cluster.ranks_per_node
-    seats = (
+    ranks = (
         RankInfo(rank, cluster.world_size, rank % per_node, rank // per_node) for rank in range(cluster.world_size)
     )
-    return Plan(config, tuple(map(shared.for_seat, seats)))
+    return Plan(config, tuple(map(node.for_rank, ranks)))
 
 
-def materialize(resolved: Resolved, seat: RankInfo, node_env: Mapping[str, str]) -> WorkerPlan:
+def materialize(resolved: Resolved, info: RankInfo, node_env: Mapping[str, str]) -> WorkerPlan:
     """One worker on a node whose own environment is `node_env`."""
-    return _Shared(resolved, node_env).for_seat(seat)
+    return _NodeEnvironment(resolved, node_env).for_rank(info)
 
 
 def planned_parts(resolved: Resolved) -> dict[str, tuple[Part, ...]]:
@@ -104,7 +109,7 @@ def planned_parts(resolved: Resolved) -> dict[str, tuple[Part, ...]]:
     return merge_settings(_settings(resolved, {}))
 
 
-class _Shared:
+class _NodeEnvironment:
     """The merge of all six layers, which is the same for every worker of a node."""
 
     def __init__(self, resolved: Resolved, node_env: Mapping[str, str]) -> None:
@@ -132,21 +137,21 @@ class _Shared:
         everything = placeholders.config_values(resolved.plain_config() | {"mesh": resolved.mesh})
         self.known |= {key: value for key, value in everything.items() if any(key in text for text in texts)}
 
-    def for_seat(self, seat: RankInfo) -> WorkerPlan:
-        known = self.known | _seat_values(seat)
+    def for_rank(self, info: RankInfo) -> WorkerPlan:
+        known = self.known | _rank_values(info)
         env = self.env | {name: known.get(key, f"{{grug.{key}}}") for name, key in placeholders.EXPORTED.items()}
-        placed = _placement_variables(self.cluster, seat)
+        placed = _placement_variables(self.cluster, info)
         parts = dict(self.parts) if self.varying or placed else self.parts
         for name in self.varying:
             parts[name] = tuple(_expanded(part, known) if _varies(part) else part for part in parts[name])
             env[name] = text_of(name, parts[name]) or ""
         for name, text in placed.items():
-            # These describe this one worker, so they beat what the node says of itself, and only that.
+            # These describe this one worker, so they override the node's own environment but not the user's settings.
             if all(part.layer <= Layer.NODE for part in parts.get(name, ())):
                 env[name] = placeholders.expand(text, known)
                 parts[name] = (Part("", env[name], "placement", (), env[name], Layer.NODE),)
         command = self.command and tuple(placeholders.expand(word, known) for word in self.command)
-        return WorkerPlan(seat, env, parts, command, self.allocator)
+        return WorkerPlan(info, env, parts, command, self.allocator)
 
 
 def _settings(resolved: Resolved, node_env: Mapping[str, str]) -> list[EnvSetting]:
@@ -169,25 +174,25 @@ def _settings(resolved: Resolved, node_env: Mapping[str, str]) -> list[EnvSettin
     return [*weaker, *profile, *node, *(setting for setting in given if setting.layer > Layer.NODE)]
 
 
-def _placement_variables(cluster: ClusterConfig, seat: RankInfo) -> dict[str, str]:
+def _placement_variables(cluster: ClusterConfig, info: RankInfo) -> dict[str, str]:
     if cluster.profile.platform == "gpu":
-        first = seat.local_rank * cluster.devices_per_rank
-        return {"CUDA_VISIBLE_DEVICES": seat.gpus or ",".join(map(str, range(first, first + cluster.devices_per_rank)))}
+        first = info.local_rank * cluster.devices_per_rank
+        return {"CUDA_VISIBLE_DEVICES": info.gpus or ",".join(map(str, range(first, first + cluster.devices_per_rank)))}
     if cluster.slices == 1:
         return {}
     return {
         "MEGASCALE_COORDINATOR_ADDRESS": "{grug.coordinator_host}",
         "MEGASCALE_PORT": _MEGASCALE_PORT,
         "MEGASCALE_NUM_SLICES": str(cluster.slices),
-        "MEGASCALE_SLICE_ID": str(seat.node_rank * cluster.slices // cluster.nodes),
+        "MEGASCALE_SLICE_ID": str(info.node_rank * cluster.slices // cluster.nodes),
     }
 
 
-def _seat_values(seat: RankInfo) -> dict[str, str]:
-    known = {name: str(getattr(seat, name)) for name in ("rank", "world_size", "local_rank", "node_rank")}
-    if seat.coordinator is not None:
-        host, _, port = seat.coordinator.rpartition(":")
-        known |= {"coordinator": seat.coordinator, "coordinator_host": host.strip("[]"), "coordinator_port": port}
+def _rank_values(info: RankInfo) -> dict[str, str]:
+    known = {name: str(getattr(info, name)) for name in ("rank", "world_size", "local_rank", "node_rank")}
+    if info.coordinator is not None:
+        host, _, port = info.coordinator.rpartition(":")
+        known |= {"coordinator": info.coordinator, "coordinator_host": host.strip("[]"), "coordinator_port": port}
     return known
 
 
@@ -200,6 +205,10 @@ def _expanded(part: Part, known: Mapping[str, str]) -> Part:
 
 
 def without_launching_shell(environ: Mapping[str, str], resolved: Resolved) -> dict[str, str]:
-    """The launcher's environment as a node's own, less what only the shell layer may bring or nothing may."""
+    """The launcher's environment, for use as that of a node on the same machine.
+
+    Variables that the shell layer captures are left out, so that a resume from another shell gets the stored values.
+    So are secrets, and the variables that may never reach a worker.
+    """
     named = {*resolved.config.env_from_shell, *resolved.secrets}
     return {name: text for name, text in environ.items() if not (is_captured(name) or is_banned(name) or name in named)}

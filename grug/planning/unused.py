@@ -14,17 +14,18 @@ _FOR_WORKERS = (
 
 
 def unused_settings(resolved: Resolved) -> list[str]:
-    """Their keys, for a command that does not use grug.Worker. A placeholder passes a setting or a section on."""
+    """The keys that a command without grug.Worker ignores. A placeholder for a key or its section is a use of it."""
     config = resolved.config
     if config.run.command is None:
         return []
     texts = [*config.run.command, *filter(None, config.env.values())]
     passed = tuple(f"{key}." for text in texts for key in re.findall(r"\{grug\.config\.([\w.-]+)\}", text))
-    without_steps = ("faults.step_timeout",) * (config.watch.step_pattern is None)
+    # Without a pattern no steps are seen, so there is no step deadline either.
+    prefixes = _FOR_WORKERS if config.watch.step_pattern is not None else (*_FOR_WORKERS, "faults.step_timeout")
     return [
         key
         for key, origin in resolved.origins.items()
-        if key.startswith(_FOR_WORKERS + without_steps) and not f"{key}.".startswith(passed) and _is_given(key, origin)
+        if key.startswith(prefixes) and not f"{key}.".startswith(passed) and _is_given(key, origin)
     ]
 
 
@@ -36,7 +37,11 @@ def unused_warning(keys: list[str]) -> str:
 
 
 def _is_given(key: str, origin: str) -> bool:
-    """A preset's model is plainly the built-in trainer's, and `tiny` is only a stand-in for a cluster."""
+    """Whether the user chose this setting.
+
+    Of a preset's settings only the checkpoint and offload ones count, since the rest describe the built-in trainer.
+    None of `tiny`'s count: with a command, that preset only serves to describe a small cluster.
+    """
     preset = origin.partition(".yaml:")[0]
     if preset in presets():
         return preset != "tiny" and key.startswith(("checkpoint.", "offload."))
@@ -44,7 +49,7 @@ def _is_given(key: str, origin: str) -> bool:
 
 
 def total_steps(resolved: Resolved) -> int | None:
-    """`run.steps`, unless it says nothing about a watched command because it is never told."""
+    """`run.steps`, or None for a watched command if the user neither set it nor passes it on."""
     config = resolved.config
     texts = [*(config.run.command or ()), *filter(None, config.env.values())]
     told = any(f"{{grug.config.{key}}}" in text for text in texts for key in ("run", "run.steps"))

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Channel:
-    """Lines of JSON over a socket. Any thread may send."""
+    """One end of a connection. Any thread may send, and one reads by iterating until the other end closes."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
@@ -16,7 +16,7 @@ class Channel:
         self._sending = threading.Lock()
 
     def send(self, data: Any) -> None:
-        """Send, unless the other end has gone: whoever reads this channel deals with that."""
+        """If the other end has gone, `data` is dropped. The reader finds that out when its iteration ends."""
         line = json.dumps(data).encode() + b"\n"
         with self._sending:
             try:

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-# A socket's whole path has about 100 bytes, and Ray's names take most of them.
+# A socket's path is limited to about 100 bytes, and Ray's file names take most of them.
 _LONGEST_PARENT = 24
 
 

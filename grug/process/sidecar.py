@@ -12,7 +12,7 @@ from grug.process.tree import ProcessTree
 
 
 class Sidecar:
-    """The module's one argument is the descriptor of its end of `channel`."""
+    """Runs `python -m module`, whose one argument is the file descriptor of its end of `channel`."""
 
     def __init__(self, module: str, env: Mapping[str, str], scratch: Path, *, kept_lines: int = 12) -> None:
         ours, theirs = socket.socketpair()
@@ -21,11 +21,11 @@ class Sidecar:
             self._tree = ProcessTree(command, env, scratch=scratch, pass_fds=[theirs.fileno()])
         self.channel = Channel(ours)
         self._last_lines: deque[str] = deque(maxlen=kept_lines)
-        self._output = threading.Thread(target=self._read_output, name="grug-helper-output", daemon=True)
+        self._output = threading.Thread(target=self._read_output, name="grug-sidecar-output", daemon=True)
         self._output.start()
 
     def last_lines(self) -> list[str]:
-        """Of a helper that has ended."""
+        """The last lines of its output. Call this after it has ended."""
         self._output.join(timeout=2)
         return list(self._last_lines.copy())
 

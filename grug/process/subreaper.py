@@ -1,8 +1,8 @@
 """A script that runs one command and lets none of its descendants outlive it or its owner.
 
 The owner holds the other end of a socket. When that closes, for whatever reason, the whole tree is killed.
-Orphans come to the keeper instead of init, so a new session or a double fork is no way out. The keeper is two
-processes, one inside the other, so that either can be killed and the other still cleans up.
+Orphans are reparented to the subreaper instead of init, so a new session or a double fork does not escape it.
+The subreaper is two processes, a parent and its child, so that either can be killed and the other still cleans up.
 """
 
 import contextlib
@@ -22,54 +22,54 @@ _GROUP_POLL_SECONDS = 0.1
 
 def main() -> None:
     owner = socket.socket(fileno=int(sys.argv[1]))
-    order = json.loads(owner.makefile("rb").readline() or "null")
-    if order is None:
+    request = json.loads(owner.makefile("rb").readline() or "null")
+    if request is None:
         return
-    # Handlers, since the command would inherit SIG_IGN.
+    # These get handlers that do nothing instead of SIG_IGN, which the command would inherit.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     if inner := os.fork():
-        for descriptor in order["pass_fds"]:
+        for descriptor in request["pass_fds"]:
             os.close(descriptor)
         os.waitpid(inner, 0)
     else:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-        _keep(owner, order)
+        _run_command(owner, request)
     _kill_descendants()
-    if not inner and order["remove"]:
+    if not inner and request["remove"]:
         import shutil
 
-        shutil.rmtree(order["remove"], ignore_errors=True)
+        shutil.rmtree(request["remove"], ignore_errors=True)
     os._exit(0)
 
 
-def _keep(owner: socket.socket, order: dict[str, Any]) -> None:
-    def tell(**news: Any) -> None:
+def _run_command(owner: socket.socket, request: dict[str, Any]) -> None:
+    def reply(**fields: Any) -> None:
         with contextlib.suppress(OSError):
-            owner.sendall(json.dumps(news).encode() + b"\n")
+            owner.sendall(json.dumps(fields).encode() + b"\n")
 
     def prepare() -> None:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if order["cpus"]:
-            os.sched_setaffinity(0, order["cpus"])
+        if request["cpus"]:
+            os.sched_setaffinity(0, request["cpus"])
 
     signalled, on_signal = os.pipe()
     os.set_blocking(on_signal, False)
     signal.set_wakeup_fd(on_signal)
     try:
         command = subprocess.Popen(
-            order["command"],
-            env=order["env"],
-            pass_fds=order["pass_fds"],
+            request["command"],
+            env=request["env"],
+            pass_fds=request["pass_fds"],
             start_new_session=True,
             preexec_fn=prepare,
         )
     except (OSError, ValueError, subprocess.SubprocessError) as error:
-        return tell(error=getattr(error, "strerror", None) or str(error))
-    for descriptor in order["pass_fds"]:
+        return reply(error=getattr(error, "strerror", None) or str(error))
+    for descriptor in request["pass_fds"]:
         os.close(descriptor)
-    tell(pid=command.pid)
+    reply(pid=command.pid)
 
     returncode, terminating = None, False
     while True:
@@ -83,16 +83,16 @@ def _keep(owner: socket.socket, order: dict[str, Any]) -> None:
         ready = select.select([owner.fileno(), signalled], [], [], _GROUP_POLL_SECONDS if terminating else None)[0]
         if signalled in ready:
             os.read(signalled, 4096)
-        elif ready and _is_order_to_terminate(owner):
+        elif ready and _is_terminate_request(owner):
             terminating = _signal_group(command.pid, signal.SIGTERM)
         elif ready:
             break
-    tell(returncode=returncode)
+    reply(returncode=returncode)
     _signal_group(command.pid, signal.SIGKILL)
 
 
-def _is_order_to_terminate(owner: socket.socket) -> bool:
-    """The owner sends nothing else, so the only other news is that it has gone."""
+def _is_terminate_request(owner: socket.socket) -> bool:
+    """Read from the owner. Any data is a request to terminate, and the end of the stream means that it has gone."""
     try:
         return bool(owner.recv(4096))
     except OSError:

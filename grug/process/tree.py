@@ -1,4 +1,4 @@
-"""The owner's side of a keeper: start a command, wait for it, kill all that it started."""
+"""The owner's side of a subreaper: start a command, wait for it, kill all that it started."""
 
 import contextlib
 import signal
@@ -11,10 +11,12 @@ from pathlib import Path
 from grug.errors import LaunchError
 from grug.process.channel import Channel
 
-_KEEPER = str(Path(__file__).with_name("subreaper.py"))
+_SUBREAPER = str(Path(__file__).with_name("subreaper.py"))
 
 
 class ProcessTree:
+    """A command and all its descendants. `pid` is the command's, and `output` has its stdout and stderr."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -27,8 +29,8 @@ class ProcessTree:
         """Start `command` with exactly `env`. The folder `scratch` is removed when it ends."""
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", _KEEPER, str(theirs.fileno())],
+            self._subreaper = subprocess.Popen(
+                [sys.executable, "-I", "-S", _SUBREAPER, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -36,13 +38,13 @@ class ProcessTree:
                 pass_fds=[theirs.fileno(), *pass_fds],
                 start_new_session=True,
             )
-        assert self._keeper.stdout is not None
-        self.output = self._keeper.stdout
+        assert self._subreaper.stdout is not None
+        self.output = self._subreaper.stdout
         self._channel = Channel(self._socket)
         self._channel.send(
             {"command": command, "env": dict(env), "pass_fds": pass_fds, "cpus": cpus, "remove": str(scratch)}
         )
-        answer = next(iter(self._channel), {"error": "its keeper process did not start"})
+        answer = next(iter(self._channel), {"error": "its subreaper process did not start"})
         if "error" in answer:
             self.wait()
             self.output.close()
@@ -51,10 +53,10 @@ class ProcessTree:
 
     def wait(self) -> int | None:
         """Wait until the whole tree is gone. Returns the command's exit status, or None if `kill` ended it."""
-        news = list(self._channel)
-        self._keeper.wait()
+        replies = list(self._channel)
+        self._subreaper.wait()
         self._channel.close()
-        return news[0]["returncode"] if news else -signal.SIGKILL
+        return replies[0]["returncode"] if replies else -signal.SIGKILL
 
     def terminate(self) -> None:
         """Send the command's process group SIGTERM. The tree then lasts until that whole group has exited."""

@@ -12,25 +12,29 @@ from grug.worker.link import Link
 
 
 def abort(
-    link: Link, error: BaseException, step: int | None = None, linger: Callable[[], None] = lambda: None
+    link: Link, error: BaseException, step: int | None = None, wait_for_save: Callable[[], None] = lambda: None
 ) -> NoReturn:
     """Report the error, and skip the orderly exit in which JAX would wait for peers that wait for this rank.
 
-    `linger` lets a save that is under way end. The launcher decides for how long.
+    `wait_for_save` lets a save that is under way end. The launcher kills this process if that takes too long.
     """
-    kind: FailureKind
     if isinstance(error, GrugError):
-        kind = "config" if isinstance(error, ConfigError) else "launch" if isinstance(error, LaunchError) else "error"
         message = str(error)
     else:
         traceback.print_exception(error)
-        kind, message = "error", f"{type(error).__name__}: {error}".removesuffix(": ")
+        message = f"{type(error).__name__}: {error}".removesuffix(": ")
     try:
         try:
             sys.stdout.flush()
             sys.stderr.flush()
         finally:
-            link.send(Failed(kind, message[:4000], final=isinstance(error, RunFailed), step=step))
-        linger()
+            link.send(Failed(_failure_kind(error), message[:4000], final=isinstance(error, RunFailed), step=step))
+        wait_for_save()
     finally:
         os._exit(EXIT_FAILED)
+
+
+def _failure_kind(error: BaseException) -> FailureKind:
+    if isinstance(error, ConfigError):
+        return "config"
+    return "launch" if isinstance(error, LaunchError) else "error"

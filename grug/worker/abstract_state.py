@@ -11,7 +11,7 @@ from grug.checkpoint.arrays.reader import Wanted
 
 
 def describe(init_state: Callable[[], Any], mesh: Mesh) -> Any:
-    """A leaf has a sharding only if the code gives it one in so many words.
+    """The abstract state: a tree of shapes and dtypes. A leaf has a sharding only if the code states one.
 
     Asking the compiler instead would be wrong for the likes of `zeros_like(weights)`: run eagerly that takes the
     weights' sharding, but under jit nothing ties it to them, and a whole optimizer would come back replicated.

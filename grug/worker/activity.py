@@ -13,6 +13,8 @@ _COMPILE_EVENTS = "/jax/core/compile/"
 
 
 class Activity:
+    """Reports when phases and compiles begin and end, so that the step deadline does not apply to them."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._compiles = 0

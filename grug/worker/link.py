@@ -15,6 +15,8 @@ from grug.protocol import SUPERVISOR_SOCKET, Join, Message, WorkerSpec
 
 
 class Link:
+    """Joins the supervisor, and receives the worker spec. If the supervisor goes away, this process exits."""
+
     def __init__(self) -> None:
         path = os.environ.get(SUPERVISOR_SOCKET)
         if not path:
@@ -26,15 +28,15 @@ class Link:
         self._channel = Channel(connection)
         self._handlers: dict[type[Message], Callable[..., None]] = {}
         self.send(Join(os.getpid()))
-        briefing = Message.from_json(next(iter(self._channel)))
-        assert isinstance(briefing, WorkerSpec)
-        self.briefing = briefing
+        spec = Message.from_json(next(iter(self._channel)))
+        assert isinstance(spec, WorkerSpec)
+        self.spec = spec
         threading.Thread(target=self._listen, name="grug-link", daemon=True).start()
 
     def send(self, message: Message) -> None:
         self._channel.send(message.to_json())
 
-    def outlive_sigterm(self) -> None:
+    def survive_sigterm(self) -> None:
         """The agent reports any SIGTERM that is handled, and the launcher then has the whole gang save and restart."""
         if threading.current_thread() is threading.main_thread() and not callable(signal.getsignal(signal.SIGTERM)):
             signal.signal(signal.SIGTERM, lambda *_: None)
@@ -44,7 +46,7 @@ class Link:
             self._jemalloc.purge()
 
     def large_buffer_decay_seconds(self) -> float:
-        """As it is now, since `grug set` changes it. With purging off there is none."""
+        """How long jemalloc keeps freed large buffers, or 0 with purging off. `grug set` can change it."""
         settings = self._jemalloc.settings() if self._jemalloc is not None else {}
         return max(settings["dirty_decay_ms"], 0) / 1000 if settings.get("reuse_large") else 0.0
 
@@ -61,7 +63,7 @@ class Link:
 
 
 def _start_agent() -> None:
-    """`python -I` and `-E` skip the sitecustomize that would have done this."""
+    """Start the agent if sitecustomize has not, as happens under `python -I` and `-E`."""
     if "_grug_agent" not in sys.modules:
         sys.path.append(str(SITE_FOLDER))
     importlib.import_module("_grug_agent").start()

@@ -22,45 +22,52 @@ _READS_AT_ONCE = 16
 
 @dataclass(frozen=True)
 class Restored:
+    """Where training goes on from. `tracked` has this rank's states for `worker.track`, by name."""
+
     step: int
     state: Any
     tracked: dict[str, Any]
 
 
 def restore(link: Link, init_state: Callable[[], Any], mesh: Mesh, config: LaunchConfig, rank: int) -> Restored:
-    """What the checkpoint that the gang agrees on holds, or step 0 and a fresh state."""
+    """Restore the checkpoint that the gang agrees on, or return step 0 and a fresh state.
+
+    The launcher offers checkpoints, newest first, until every rank has read the same one without finding damage.
+    """
     offers: queue.SimpleQueue[Offer] = queue.SimpleQueue()
     link.on(Offer, offers.put)
     link.send(WantCheckpoint())
-    tried, like, state, extra = False, None, None, None
+    tried, abstract_state, state, extra = False, None, None, None
     while (offer := offers.get()).key is not None:
         # What the last offer gave is dropped first, so that memory never holds two states.
-        tried, like, state = True, like if tried else describe(init_state, mesh), None
+        state = None
+        if not tried:
+            tried, abstract_state = True, describe(init_state, mesh)
         store = open_store(str(offer.run_dir))
         try:
             state = reader.restore(
-                store, offer.key, like, staging_bytes=config.checkpoint.staging_per_process, mesh=mesh
+                store, offer.key, abstract_state, staging_bytes=config.checkpoint.staging_per_process, mesh=mesh
             )
-            ranks_then = read_manifest(store, offer.key).world_size
-            extra = reader.read_extra(store, offer.key, rank % ranks_then) if offer.step else None
-            regrouped = extra and rank == 0 and ranks_then != config.cluster.world_size
-            unlike = regrouped and not _tracked_alike(store, offer.key, ranks_then)
+            saved_ranks = read_manifest(store, offer.key).world_size
+            extra = reader.read_extra(store, offer.key, rank % saved_ranks) if offer.step else None
+            resized = extra and rank == 0 and saved_ranks != config.cluster.world_size
+            states_differ = resized and not _tracked_states_equal(store, offer.key, saved_ranks)
         except Damaged as damage:
             link.send(WantCheckpoint(damage=str(damage)))
             continue
-        if unlike:
+        if states_differ:
             link.send(
                 Notice(
-                    f"worker.track saved differing states of {ranks_then} ranks, and this run has "
-                    f"{config.cluster.world_size}. Rank r gets that of rank r % {ranks_then}."
+                    f"worker.track saved differing states of {saved_ranks} ranks, and this run has "
+                    f"{config.cluster.world_size}. Rank r gets that of rank r % {saved_ranks}."
                 )
             )
         link.send(WantCheckpoint())
-    # The allocator would keep the read buffers' pages just while compiling needs its own.
+    # Otherwise the allocator would keep the pages of the freed read buffers just when compiling needs memory.
     link.release_freed_memory()
     return Restored(offer.step, state if tried else init_state(), tracked.decode(extra))
 
 
-def _tracked_alike(store: Store, key: str, ranks: int) -> bool:
+def _tracked_states_equal(store: Store, key: str, ranks: int) -> bool:
     with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
         return len(set(pool.map(lambda rank: hash(reader.read_extra(store, key, rank)), range(ranks)))) == 1

@@ -17,13 +17,13 @@ from grug.config.sections.cluster import ClusterConfig
 from grug.errors import LaunchError
 
 # The launcher's deadlines decide when a rank is too slow, and can say why. JAX's would only abort.
-_JAX_PATIENCE_SECONDS = 7 * 24 * 3600
+_JAX_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
 def join_gang(cluster: ClusterConfig, rank: int) -> None:
     if cluster.world_size > 1 and not jax.distributed.is_initialized():
         coordinator = os.environ["GRUG_COORDINATOR"]
-        # It would swallow a SIGTERM, which grug handles for the whole gang.
+        # JAX's preemption service would swallow a SIGTERM, which grug handles for the whole gang.
         jax.config.update("jax_enable_preemption_service", False)
         if rank:
             _await_listener(coordinator)
@@ -34,8 +34,8 @@ def join_gang(cluster: ClusterConfig, rank: int) -> None:
                 rank,
                 cluster_detection_method="deactivate",
                 coordinator_bind_address=coordinator,
-                initialization_timeout=_JAX_PATIENCE_SECONDS,
-                heartbeat_timeout_seconds=_JAX_PATIENCE_SECONDS,
+                initialization_timeout=_JAX_TIMEOUT_SECONDS,
+                heartbeat_timeout_seconds=_JAX_TIMEOUT_SECONDS,
             )
         except RuntimeError as error:
             if "must be called before" not in str(error):
@@ -94,7 +94,7 @@ def _check_devices(cluster: ClusterConfig) -> None:
 def _bind_cpu_collectives(address: str) -> None:
     """By itself gloo listens wherever the host name points: beyond loopback, or where no peer can reach it.
 
-    JAX has no setting for this, so its own choice stands if these internals move.
+    JAX has no setting for this, so this uses its internals. If those change, gloo's own choice applies.
     """
     try:
         from jax._src import distributed, xla_bridge

@@ -14,15 +14,17 @@ from grug.protocol import Busy, SaveEnded, SaveStarted, ShareSaved
 from grug.storage import open_store
 from grug.worker.link import Link
 
-# A low estimate of how fast fresh pages come in. In a virtual machine each is a fault of its host too.
+# A low estimate of how fast new pages can be touched. In a virtual machine each page faults in the host too.
 _TOUCHED_BYTES_PER_SECOND = 256 << 20
 
 
 class Saver:
+    """Writes this rank's share of each checkpoint in the background, one save at a time. The launcher commits it."""
+
     def __init__(self, link: Link, config: LaunchConfig, rank: int) -> None:
         self._link = link
         self._writer = Writer(
-            open_store(link.briefing.run_dir),
+            open_store(link.spec.run_dir),
             rank=rank,
             world_size=config.cluster.world_size,
             staging_bytes=config.checkpoint.staging_per_process,
@@ -46,30 +48,30 @@ class Saver:
         self._idle.clear()
         self._link.send(SaveStarted(step))
         # The writing may end before or after the staging does. Whichever is second reports both.
-        known: dict[str, Any] = {"queued_seconds": queued_seconds, "resident_bytes": resident_bytes}
+        result_fields: dict[str, Any] = {"queued_seconds": queued_seconds, "resident_bytes": resident_bytes}
         lock = threading.Lock()
 
-        def learn(**facts: Any) -> None:
+        def record(**fields: Any) -> None:
             with lock:
-                known.update(facts)
-                if "blocked_seconds" in known and ("bytes" in known or "error" in known):
-                    self._link.send(ShareSaved(step, total_seconds=time.monotonic() - began, **known))
+                result_fields.update(fields)
+                if "blocked_seconds" in result_fields and ("bytes" in result_fields or "error" in result_fields):
+                    self._link.send(ShareSaved(step, total_seconds=time.monotonic() - began, **result_fields))
 
-        def written(result: Receipt | Exception) -> None:
+        def on_written(result: Receipt | Exception) -> None:
             if isinstance(result, Exception):
-                learn(error=str(result) or repr(result))
+                record(error=str(result) or repr(result))
             else:
-                learn(bytes=result.bytes, non_finite=list(result.non_finite))
+                record(bytes=result.bytes, non_finite=list(result.non_finite))
 
-        briefing = self._link.briefing
-        key = Checkpoint(step, briefing.attempt, briefing.run_id).key
+        spec = self._link.spec
+        key = Checkpoint(step, spec.attempt, spec.run_id).key
         try:
-            self._writer.save(key, state, extra=extra, on_done=written)
+            self._writer.save(key, state, extra=extra, on_done=on_written)
         except BaseException as error:
-            learn(error=str(error) or repr(error))
+            record(error=str(error) or repr(error))
             raise
         finally:
-            learn(blocked_seconds=time.monotonic() - began)
+            record(blocked_seconds=time.monotonic() - began)
             self._link.send(Busy("save", ended=True))
 
     def check(self, state: Any) -> None:
@@ -77,7 +79,7 @@ class Saver:
         self._writer.check(state)
 
     def expect(self, seconds: float, step_seconds: float) -> None:
-        """The next save is about `seconds` away, and the next chance to get ready for it one step."""
+        """Prepare or release the staging buffers, given a save in about `seconds`. It is called once a step."""
         lead = self._writer.staged_bytes / _TOUCHED_BYTES_PER_SECOND + 1.5 * step_seconds
         # jemalloc purges a freed run of pages whole, long before the decay is over. So a save that follows another
         # within the decay takes its buffers back at once.
@@ -100,6 +102,7 @@ class Saver:
         self._unprepare()
 
     def wait_quietly(self) -> None:
+        """Wait for the save under way without telling the launcher."""
         self._idle.wait()
         self._writer.wait()
 

@@ -10,12 +10,16 @@ from grug.worker.link import Link
 
 
 class Track(NamedTuple):
+    """The callbacks of one `worker.track` call."""
+
     get_state: Callable[[], Any]
     set_state: Callable[[Any], object]
     skip: Callable[[], object] | None
 
 
 class Tracks:
+    """Collects the tracked states for each save, and hands the restored ones back."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._tracks: dict[str, Track] = {}
@@ -28,7 +32,7 @@ class Tracks:
         self._hand_over(name)
 
     def restore(self, states: dict[str, Any]) -> None:
-        """Tracks that are added later get theirs then."""
+        """Give each track its restored state. One that is added later gets its state when it is added."""
         self._restored = states
         for name in self._tracks:
             self._hand_over(name)

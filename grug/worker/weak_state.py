@@ -1,4 +1,4 @@
-"""A view of the newest state that keeps none of its buffers alive, for a loop that ends early with `break`."""
+"""A weak reference to the newest state, so that a loop that ends early with `break` can still be saved."""
 
 import weakref
 from typing import Any
@@ -8,6 +8,8 @@ import numpy as np
 
 
 class WeakState:
+    """Refers to every leaf of a pytree without keeping any buffer alive."""
+
     def __init__(self, state: Any) -> None:
         leaves, self._structure = jax.tree.flatten(state)
         try:
@@ -16,7 +18,7 @@ class WeakState:
             self._leaves = list(map(_weakly, leaves))
 
     def state(self) -> tuple[bool, Any]:
-        """Whether the state is still whole and, if so, the state."""
+        """Whether every leaf is still alive and, if so, the state."""
         leaves = [leaf() if isinstance(leaf, weakref.ref) else leaf for leaf in self._leaves]
         if any(leaf is None or (isinstance(leaf, jax.Array) and leaf.is_deleted()) for leaf in leaves):
             return False, None

@@ -43,26 +43,26 @@ class Worker:
 
     def __init__(self, link: Link, mesh: Mesh | Callable[[], Mesh] | None, schema: type[LaunchConfig] | None) -> None:
         self._link = link
-        self.config = worker_config(link.briefing.resolved, schema)
+        self.config = worker_config(link.spec.resolved, schema)
         self.rank = int(os.environ["GRUG_RANK"])
         self.world_size = self.config.cluster.world_size
         self._activity = Activity(link)
-        link.outlive_sigterm()
+        link.survive_sigterm()
         runtime.join_gang(self.config.cluster, self.rank)
         if mesh is None:
             mesh = runtime.build_mesh(
-                Resolved.from_json(link.briefing.resolved).mesh, jax.devices(), self.config.cluster.slices
+                Resolved.from_json(link.spec.resolved).mesh, jax.devices(), self.config.cluster.slices
             )
         self.mesh = mesh if isinstance(mesh, Mesh) else mesh()
         self._saver = Saver(link, self.config, self.rank)
-        self._gate = StepBarrier(link)
+        self._barrier = StepBarrier(link)
         self._tracks = Tracks(link)
-        self._glimpse: WeakState | None = None
+        self._weak_state: WeakState | None = None
         self._collector_was_on = gc.isenabled()
         if self.config.run.gc_every_steps is not None:
             # Imported modules are most of the heap and never garbage. Leaving them out makes a collection short.
             gc.freeze()
-        self._skipped = frozenset(link.briefing.skipped)
+        self._skipped = frozenset(link.spec.skipped)
         self._last_step = next((s for s in range(self.config.run.steps, 0, -1) if s not in self._skipped), 0)
         self._restored = self._stopped = False
         self._finished_step = 0
@@ -123,7 +123,7 @@ class Worker:
         self._restored = True
         restored = restoring.restore(self._link, init_state, self.mesh, self.config, self.rank)
         self._finished_step = restored.step
-        self._gate.start_from(restored.step)
+        self._barrier.start_from(restored.step)
         self._link.send(Ready())
         if restored.step:
             self._tracks.restore(restored.tracked)
@@ -132,7 +132,7 @@ class Worker:
     def steps(self) -> Iterator[int]:
         """The steps left, from the one after the restored step to `run.steps`."""
         if not self._restored:
-            if self._link.briefing.has_checkpoint:
+            if self._link.spec.has_checkpoint:
                 raise ConfigError(
                     "this run has checkpoints, and would start again from step 1. "
                     "Call worker.restore_or_init() before worker.steps(), or choose another run.dir."
@@ -184,28 +184,28 @@ class Worker:
         began, now = self._step_began, time.monotonic()
         gap, self._step_ended = began - (self._step_ended or began), now
         self._link.send(StepDone(step, now - began, values if self.rank == 0 else {}, gap, now - entered))
-        ordered = self._gate.pass_step(step)
-        for order in ordered:
-            if order.cadence is not None:
-                self.config = with_section(self.config, "checkpoint", order.cadence)
-                in_effect = {key: plain(getattr(self.config.checkpoint, key)) for key in order.cadence}
+        requests = self._barrier.pass_step(step)
+        for request in requests:
+            if request.cadence is not None:
+                self.config = with_section(self.config, "checkpoint", request.cadence)
+                in_effect = {key: plain(getattr(self.config.checkpoint, key)) for key in request.cadence}
                 self._link.send(Cadence(cast(CadenceSettings, in_effect)))
         policy = self.config.checkpoint
         at_end = step == self._last_step and policy.at_end
-        if any(order.save for order in ordered) or at_end or is_due(previous, step, policy):
+        if any(request.save for request in requests) or at_end or is_due(previous, step, policy):
             self._save(step, state)
-        elif self._glimpse is None:
-            # What cannot be saved is better found now than at the first save, hours from now.
+        elif self._weak_state is None:
+            # Find state that cannot be saved at the first step, and not hours later at the first save.
             self._saver.check(state)
             self._tracks.encode()
         self._saver.expect(self._seconds_until_save(step, now - began), now - began)
-        self._glimpse = WeakState(state)
+        self._weak_state = WeakState(state)
         if (every := self.config.run.gc_every_steps) and step % every == 0:
             gc.collect()
-        return step < self._last_step and any(order.then_stop for order in ordered)
+        return step < self._last_step and any(request.then_stop for request in requests)
 
     def _seconds_until_save(self, step: int, step_seconds: float) -> float:
-        """A guess, which decides nothing but when to get ready."""
+        """An estimate. It only decides when the save's buffers are prepared, so ranks may differ."""
         policy = self.config.checkpoint
         by_steps = (steps_until_due(step, policy, self._last_step) or math.inf) * step_seconds
         return min(by_steps, self._saver.last_began + (policy.every_time or math.inf) - time.monotonic())
@@ -231,11 +231,16 @@ class Worker:
         abort(self._link, error, self._current_step, self._saver.wait_quietly)
 
     def _save_if_left_early(self) -> None:
-        if self._glimpse is None or self._saver.last_step == self._finished_step or not self.config.checkpoint.at_end:
+        """Save the last finished step of a loop that ended with `break`, if its state is still intact."""
+        if (
+            self._weak_state is None
+            or self._saver.last_step == self._finished_step
+            or not self.config.checkpoint.at_end
+        ):
             return
-        whole, state = self._glimpse.state()
+        intact, state = self._weak_state.state()
         # A loop left inside a later step may have moved its loaders on, or changed its arrays in place.
-        if whole and self._current_step is None:
+        if intact and self._current_step is None:
             self._save(self._finished_step, state)
         else:
             self._link.send(Notice(f"step {self._finished_step} is not saved: the loop went on to change its state."))

@@ -4,12 +4,12 @@ from grug.config.loading import load
 from grug.config.schema import LaunchConfig
 from grug.planning.plan import RankInfo, materialize, plan
 
-SEAT = RankInfo(rank=3, world_size=4, local_rank=1, node_rank=1, coordinator="10.0.0.1:1234")
+RANK_INFO = RankInfo(rank=3, world_size=4, local_rank=1, node_rank=1, coordinator="10.0.0.1:1234")
 POLICY = "background_thread:true,dirty_decay_ms:10000,muzzy_decay_ms:0,narenas:2"
 
 
 def worker(*overrides, source="tiny", shell=None, node=None, command=None):
-    return materialize(load(source, overrides, shell=shell or {}, command=command), SEAT, node or {})
+    return materialize(load(source, overrides, shell=shell or {}, command=command), RANK_INFO, node or {})
 
 
 def test_each_layer_beats_the_ones_before_it():
@@ -64,7 +64,7 @@ def test_secrets_and_a_nodes_other_variables_reach_the_worker_and_no_record():
     assert "hidden" not in json.dumps(planned.to_json()) + repr(planned) + repr(planned.parts)
 
 
-def test_a_plan_seats_every_worker_and_leaves_the_coordinator_open():
+def test_a_plan_places_every_worker_and_leaves_the_coordinator_open():
     resolved = load("tiny", ["cluster.nodes=3", "env.AT={grug.rank}@{grug.coordinator}"], command=["true"], shell={})
     workers = plan(resolved).workers
     assert [(w.seat.node_rank, w.seat.local_rank) for w in workers] == [(n, p) for n in range(3) for p in range(2)]

@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 import ray
 
+from grug.backends.ray.payload import PAD_VARIABLE
 from grug.protocol import Envelope
 from grug.supervisor import Supervisor
 
@@ -20,6 +21,8 @@ _SET_BY_RAY = (
 
 
 class SupervisorActor:
+    """Hosts one rank's supervisor. The driver calls `deliver` with messages for it, and long-polls `collect`."""
+
     def __init__(self) -> None:
         if home := os.environ.get("GRUG_REAL_HOME"):
             os.environ["HOME"] = home
@@ -65,4 +68,4 @@ def undo_rays_variables() -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = original[name]
-    os.environ.pop("GRUG_PARCEL_PAD", None)
+    os.environ.pop(PAD_VARIABLE, None)

@@ -1,7 +1,7 @@
 """The launcher's side of the Ray backend.
 
-Ray's driver runs in a process of its own, under a keeper. So the launcher keeps its signal handlers and its
-environment, outlives a driver that Ray aborts, and a private Ray dies with it however it ends.
+Ray's driver runs in a process of its own, under a subreaper. That way Ray cannot change the launcher's signal
+handlers or environment, the launcher survives if Ray aborts the driver, and a private Ray always ends with it.
 """
 
 import importlib.util
@@ -23,6 +23,8 @@ _RELEASE_SECONDS = 20
 
 
 class RayBackend:
+    """A `Backend` that relays all messages through the driver's process."""
+
     def __init__(self, resolved: Resolved, receive: Callable[[Envelope], None]) -> None:
         if importlib.util.find_spec("ray") is None:
             raise LaunchError("cluster.backend=ray needs Ray. Install 'ray[default]', or set cluster.backend=local.")
@@ -53,8 +55,9 @@ class RayBackend:
     def close(self) -> None:
         self._closing = True
         if not self._private:
-            # On a shared cluster the driver first hands back what it holds.
-            self._channel.send(None)
+            # On a shared cluster the driver first hands back what it holds. Sending to a driver that has stopped
+            # reading blocks, so it is done on another thread, which ends when the driver is killed.
+            threading.Thread(target=self._channel.send, args=(None,), name="grug-ray-release", daemon=True).start()
             self._relay.join(_RELEASE_SECONDS)
         self._driver.kill()
         self._relay.join()

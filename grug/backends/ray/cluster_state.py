@@ -11,7 +11,7 @@ from grug.backends.ray.fitting import Node
 
 
 def live_nodes() -> list[Node]:
-    """Those that can take work."""
+    """The nodes that can take work: alive, and not draining."""
     free, leaving = state.available_resources_per_node(), draining()
     return [
         Node(node["NodeManagerAddress"], node["Resources"], free.get(node["NodeID"], {}), node["Labels"])

@@ -22,7 +22,7 @@ _QUIETLY: dict[str, Any] = {"logging_level": logging.WARNING, "log_to_driver": F
 
 
 class _OutOfTime(BaseException):
-    """Ray's retry loops catch every Exception."""
+    """Interrupts `ray.init`. It is no Exception, because Ray's retry loops catch all of those."""
 
 
 def connect(config: LaunchConfig, scratch: Path) -> None:
@@ -32,7 +32,7 @@ def connect(config: LaunchConfig, scratch: Path) -> None:
     address = str(config.cluster.address)
     _require_reachable(address)
     if job := os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR"):
-        runtime_env = _beyond(json.loads(job).get("runtime_env") or {}, dict(config.cluster.runtime_env))
+        runtime_env = _not_set_by_job(json.loads(job).get("runtime_env") or {}, dict(config.cluster.runtime_env))
     else:
         runtime_env = packaging.runtime_env(config, scratch)
     timeout = config.faults.start_timeout
@@ -53,10 +53,10 @@ def connect(config: LaunchConfig, scratch: Path) -> None:
 
 @contextlib.contextmanager
 def _alarm(seconds: float) -> Iterator[None]:
-    def ring(*_: object) -> None:
+    def on_alarm(*_: object) -> None:
         raise _OutOfTime
 
-    before = signal.signal(signal.SIGALRM, ring)
+    before = signal.signal(signal.SIGALRM, on_alarm)
     signal.setitimer(signal.ITIMER_REAL, min(seconds, _LONGEST_ALARM))
     try:
         yield
@@ -65,8 +65,8 @@ def _alarm(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGALRM, before)
 
 
-def _beyond(job: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
-    """What the enclosing job has not settled already. Ray refuses a key that both give."""
+def _not_set_by_job(job: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    """The part of `wanted` that the enclosing job's runtime environment lacks. Ray refuses a key that both give."""
     extra = {key: value for key, value in wanted.items() if key not in job and key != "excludes"}
     variables = {
         name: value for name, value in wanted.get("env_vars", {}).items() if name not in job.get("env_vars", {})
@@ -75,7 +75,7 @@ def _beyond(job: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
 
 
 def _require_reachable(address: str) -> None:
-    """Ray itself would retry for many minutes."""
+    """Fail at once if nothing listens at `address`. Ray itself would retry for many minutes."""
     host, _, port = address.rpartition(":")
     if port.isdecimal():
         try:

@@ -26,7 +26,7 @@ from grug.protocol import EVERY_RANK, Envelope, Failed, Lost, Message, Place, Pl
 
 _DRAIN_POLL_SECONDS = 1.0
 # Ray's own ids come before the cause, and a dump of its object store comes after it.
-_BESIDE_THE_POINT = re.compile(
+_RAY_BOILERPLATE = re.compile(
     r"The actor died unexpectedly before finishing this task\."
     r"|^\s*(class_name|actor_id|pid|namespace|ip): \S+$|(, ID|Node Id): [0-9a-f]+|Object store memory usage:.*",
     re.MULTILINE | re.DOTALL,
@@ -34,7 +34,7 @@ _BESIDE_THE_POINT = re.compile(
 
 
 class Driver:
-    """All of its state belongs to one thread, which runs the tasks that the others queue."""
+    """Holds the placement and the actors. Only the main thread touches its state, in tasks that others queue."""
 
     def __init__(self, launcher: Channel, resolved: Resolved, scratch: Path) -> None:
         self._launcher = launcher
@@ -49,30 +49,30 @@ class Driver:
         self._backlog: dict[int, list[Any]] = {}
 
     def serve(self) -> None:
-        threading.Thread(target=self._read_orders, daemon=True).start()
+        threading.Thread(target=self._read_launcher, daemon=True).start()
         while True:
             self._tasks.get()()
 
-    def _read_orders(self) -> None:
+    def _read_launcher(self) -> None:
         for data in self._launcher:
             if data is None:
                 break
-            self._tasks.put(partial(self._obey, Envelope.from_json(data)))
+            self._tasks.put(partial(self._dispatch, Envelope.from_json(data)))
         # Ray takes back the placement group and the actors of a driver that disconnects.
         ray.shutdown()
         os._exit(0)
 
-    def _tell(self, message: Message, rank: int = EVERY_RANK) -> None:
+    def _report(self, message: Message, rank: int = EVERY_RANK) -> None:
         self._launcher.send([Envelope(self._attempt, rank, message).to_json()])
 
-    def _obey(self, order: Envelope) -> None:
-        if isinstance(order.message, Place):
-            self._attempt = order.attempt
-            self._place(order.message.afresh)
+    def _dispatch(self, envelope: Envelope) -> None:
+        if isinstance(envelope.message, Place):
+            self._attempt = envelope.attempt
+            self._place(envelope.message.afresh)
         elif self._placement is not None:
-            for rank in range(self._cluster.world_size) if order.rank == EVERY_RANK else [order.rank]:
+            for rank in range(self._cluster.world_size) if envelope.rank == EVERY_RANK else [envelope.rank]:
                 idle = rank not in self._backlog
-                self._backlog.setdefault(rank, []).append(order._replace(rank=rank).to_json())
+                self._backlog.setdefault(rank, []).append(envelope._replace(rank=rank).to_json())
                 if idle:
                     self._deliver(rank)
 
@@ -81,29 +81,29 @@ class Driver:
         try:
             if self._placement is None:
                 connect(self._resolved.config, self._scratch)
-                threading.Thread(target=self._keep_looking_for_drains, daemon=True).start()
+                threading.Thread(target=self._watch_for_drains, daemon=True).start()
             elif afresh or self._broken or self._draining_nodes(cluster_state.draining()):
                 self._placement.release()
                 self._placement, self._broken, self._backlog = None, False, {}
             if self._placement is None:
-                patience = PlacementTimeout(
-                    self._resolved, lambda why: self._tell(Waiting(why)), placed_before=placed_before
+                timeout = PlacementTimeout(
+                    self._resolved, lambda why: self._report(Waiting(why)), placed_before=placed_before
                 )
-                self._placement = place(self._resolved, patience)
+                self._placement = place(self._resolved, timeout)
                 for rank in range(self._cluster.world_size):
                     self._collect(rank)
         except (GrugError, ray.exceptions.RayError) as error:
-            self._tell(Failed("config" if isinstance(error, ConfigError) else "launch", str(error)))
+            self._report(Failed("config" if isinstance(error, ConfigError) else "launch", str(error)))
         else:
-            self._tell(Placed(self._placement.nodes, self._placement.warnings))
+            self._report(Placed(self._placement.nodes, self._placement.warnings))
 
     def _draining_nodes(self, ids: set[str]) -> list[str]:
         return [node.host for node in self._placement.nodes if node.id in ids] if self._placement else []
 
-    def _keep_looking_for_drains(self) -> None:
+    def _watch_for_drains(self) -> None:
         def warn(ids: set[str]) -> None:
             if hosts := self._draining_nodes(ids):
-                self._tell(Preempted(f"Ray is draining {', '.join(hosts)}"))
+                self._report(Preempted(f"Ray is draining {', '.join(hosts)}"))
 
         while True:
             time.sleep(_DRAIN_POLL_SECONDS)
@@ -132,7 +132,7 @@ class Driver:
                 return
             if error := future.exception():
                 self._broken = True
-                self._tell(Lost(_gist(error)), rank)
+                self._report(Lost(_short_reason(error)), rank)
             else:
                 then(future.result())
 
@@ -141,15 +141,15 @@ class Driver:
         call.future().add_done_callback(lambda future: self._tasks.put(partial(finish, future)))
 
 
-def _gist(error: BaseException) -> str:
-    return " ".join((_BESIDE_THE_POINT.sub("", str(error)).strip() or str(error)).split())[:600]
+def _short_reason(error: BaseException) -> str:
+    return " ".join((_RAY_BOILERPLATE.sub("", str(error)).strip() or str(error)).split())[:600]
 
 
 def main() -> None:
     launcher = Channel(socket.socket(fileno=int(sys.argv[1])))
     os.set_inheritable(int(sys.argv[1]), False)
-    order = next(iter(launcher))
-    Driver(launcher, Resolved.from_json(order["resolved"]), Path(order["scratch"])).serve()
+    request = next(iter(launcher))
+    Driver(launcher, Resolved.from_json(request["resolved"]), Path(request["scratch"])).serve()
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ Resources = Mapping[str, float]
 
 @dataclass(frozen=True)
 class Node:
+    """A node's resources and labels, as Ray reports them."""
+
     address: str
     total: Resources
     free: Resources
@@ -46,12 +48,12 @@ def _in_right_slice(cluster: ClusterConfig, node: Node) -> bool:
 
 
 def shortage(cluster: ClusterConfig, nodes: Sequence[Node]) -> str:
+    """What the gang needs and what the cluster has, in words for the user."""
     bundle, large = bundle_for(cluster), large_enough(cluster, nodes)
     idle = sum(holds(node.free, bundle) for node in large)
-    slices = f", in {count(cluster.slices, f'{cluster.accelerator} slice')} of {cluster.topology}" * bool(
-        cluster.topology
-    )
-    needs = f"the gang needs {count(cluster.nodes, 'node')} with {_amounts(bundle)} each{slices}"
+    needs = f"the gang needs {count(cluster.nodes, 'node')} with {_amounts(bundle)} each"
+    if cluster.topology:
+        needs += f", in {count(cluster.slices, f'{cluster.accelerator} slice')} of {cluster.topology}"
     if len(large) >= cluster.nodes:
         return f"{needs}; {len(large)} are that large, and {idle} of them free"
     shapes = Counter(_amounts({name: node.total.get(name, 0) for name in bundle}) for node in nodes)

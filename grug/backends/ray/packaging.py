@@ -17,7 +17,7 @@ from grug.errors import ConfigError
 # Ray's own limit for a package is a little higher.
 _MOST_BYTES = 450 * 2**20
 _NEVER_SHIPPED = (".git", "__pycache__")
-# A virtual environment and a run directory are known by these files.
+# A virtual environment and a run directory are recognised by these files.
 _MARKS_OF_NO_CODE = (("pyvenv.cfg",), ("run.json", "owners"), ("run.json", "submissions"))
 
 
@@ -77,7 +77,8 @@ def shipped_files(root: Path, excludes: Sequence[str]) -> Iterator[Path]:
 
     def ignored(path: Path, rules: Rules) -> bool:
         for folder, spec in reversed(rules):
-            verdict = spec.check_file(path.relative_to(folder).as_posix() + "/" * path.is_dir()).include
+            name = path.relative_to(folder).as_posix()
+            verdict = spec.check_file(f"{name}/" if path.is_dir() else name).include
             if verdict is not None:
                 return verdict
         return False

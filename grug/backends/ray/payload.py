@@ -14,15 +14,17 @@ from typing import Any
 
 from grug.config.resolved import Resolved
 
-_PACKAGE = "_grug_parcel"
-_PAD = "GRUG_PARCEL_PAD"
+_PACKAGE = "_grug_payload"
+PAD_VARIABLE = "GRUG_PARCEL_PAD"
 
 
 @dataclass(frozen=True)
 class JobPayload:
+    """Packed by `grug submit`, and unpacked once by the job's entrypoint."""
+
     resolved: Resolved
     origin: dict[str, Any]
-    """Where the run was typed: stored with the launch."""
+    """Where the run was submitted from. It is stored with the launch."""
     run_id: str | None
     """The run that the submitter sees in run.dir, if it sees that directory."""
 
@@ -34,15 +36,15 @@ class JobPayload:
         folder = scratch / _PACKAGE
         folder.mkdir()
         (folder / "__init__.py").touch()
-        (folder / "parcel.json").write_text(json.dumps(content))
-        return str(folder), {_PAD: pad.hex()}
+        (folder / "payload.json").write_text(json.dumps(content))
+        return str(folder), {PAD_VARIABLE: pad.hex()}
 
     @staticmethod
     def unpack() -> "JobPayload":
         package = importlib.util.find_spec(_PACKAGE)
         assert package is not None and package.origin is not None
-        content = json.loads(Path(package.origin).with_name("parcel.json").read_text())
-        values = json.loads(_xor(bytes.fromhex(content["half"]), bytes.fromhex(os.environ.pop(_PAD))))
+        content = json.loads(Path(package.origin).with_name("payload.json").read_text())
+        values = json.loads(_xor(bytes.fromhex(content["half"]), bytes.fromhex(os.environ.pop(PAD_VARIABLE))))
         return JobPayload(Resolved.from_json(content["resolved"], secrets=values), content["origin"], content["run_id"])
 
 

@@ -1,4 +1,4 @@
-"""Reserves the gang's nodes, and puts a supervisor in each seat."""
+"""Reserves the gang's nodes, and starts a supervisor for each rank."""
 
 import contextlib
 import time
@@ -21,13 +21,15 @@ from grug.errors import LaunchError
 from grug.protocol import NodeInfo
 
 _TRIES = 3
-_LOOK_SECONDS = 2.0
-# An autoscaler that can help has asked for nodes by then.
+_POLL_SECONDS = 2.0
+# An autoscaler that is going to add nodes has asked for them within this time.
 _AUTOSCALER_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The nodes that the gang holds and its actors on them, until `release` is called."""
+
     release: Callable[[], None]
     actors: list[Any]
     """By rank."""
@@ -36,18 +38,19 @@ class Placement:
 
 
 class PlacementTimeout:
-    """Says what is missing while the gang waits, and gives up when waiting cannot help."""
+    """Reports what is missing while the gang waits, and gives up when waiting cannot help."""
 
-    def __init__(self, resolved: Resolved, say: Callable[[str], None], *, placed_before: bool) -> None:
+    def __init__(self, resolved: Resolved, report: Callable[[str], None], *, placed_before: bool) -> None:
         self._cluster = resolved.config.cluster
         self._timeout = resolved.config.faults.start_timeout
-        self._say = say
-        self._said = ""
+        self._report = report
+        self._last_shortage = ""
         self._began = time.monotonic()
         # A cluster that held the gang once may get its node back from an operator or from Kubernetes.
-        self._hopeful = placed_before
+        self._may_grow = placed_before
 
-    def wait_more(self) -> None:
+    def check(self) -> None:
+        """Raise a LaunchError if the gang should wait no longer."""
         nodes, waited = cluster_state.live_nodes(), time.monotonic() - self._began
         shortage = fitting.shortage(self._cluster, nodes)
         if waited > self._timeout:
@@ -55,33 +58,33 @@ class PlacementTimeout:
                 f"no room after faults.start_timeout={self._timeout.text()}: {shortage}. "
                 "Free or add nodes, or raise the timeout."
             )
-        if len(fitting.large_enough(self._cluster, nodes)) < self._cluster.nodes and not self._hopeful:
-            self._hopeful = cluster_state.is_growing()
-            if waited > _AUTOSCALER_SECONDS and not self._hopeful:
+        if len(fitting.large_enough(self._cluster, nodes)) < self._cluster.nodes and not self._may_grow:
+            self._may_grow = cluster_state.is_growing()
+            if waited > _AUTOSCALER_SECONDS and not self._may_grow:
                 raise LaunchError(
                     f"this cluster can never place the gang: {shortage}. No autoscaler is adding any. "
                     "Add nodes, or change cluster.nodes, processes_per_node or devices_per_process."
                 )
-        if shortage != self._said:
-            self._said = shortage
-            self._say(f"waiting for nodes: {shortage}")
+        if shortage != self._last_shortage:
+            self._last_shortage = shortage
+            self._report(f"waiting for nodes: {shortage}")
 
 
-def place(resolved: Resolved, patience: PlacementTimeout) -> Placement:
+def place(resolved: Resolved, timeout: PlacementTimeout) -> Placement:
     """Ray can hand out a node that has just died, so a loss while the supervisors start means another try."""
     for _ in range(_TRIES - 1):
         with contextlib.suppress(ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError):
-            return _place_once(resolved, patience)
-    return _place_once(resolved, patience)
+            return _place_once(resolved, timeout)
+    return _place_once(resolved, timeout)
 
 
-def _place_once(resolved: Resolved, patience: PlacementTimeout) -> Placement:
+def _place_once(resolved: Resolved, timeout: PlacementTimeout) -> Placement:
     cluster = resolved.config.cluster
     bundle, group_nodes = fitting.bundle_for(cluster), nodes_per_expert_group(cluster, resolved.mesh)
     if "TPU" in bundle:
-        group, release = _reserve_slices(cluster, patience)
+        group, release = _reserve_slices(cluster, timeout)
     else:
-        group = _reserve_nodes(cluster, group_nodes, patience)
+        group = _reserve_nodes(cluster, group_nodes, timeout)
         release = partial(remove_placement_group, group)
 
     per_node = cluster.ranks_per_node
@@ -112,7 +115,7 @@ def _place_once(resolved: Resolved, patience: PlacementTimeout) -> Placement:
     return Placement(release, actors, nodes, fitting.misfits(cluster, group_nodes, [labels[n.id] for n in nodes]))
 
 
-def _reserve_nodes(cluster: ClusterConfig, group_nodes: int, patience: PlacementTimeout) -> PlacementGroup:
+def _reserve_nodes(cluster: ClusterConfig, group_nodes: int, timeout: PlacementTimeout) -> PlacementGroup:
     def best_selectors() -> list[dict[str, str]]:
         return (
             fitting.selectors(cluster, group_nodes, cluster_state.live_nodes())
@@ -127,8 +130,8 @@ def _reserve_nodes(cluster: ClusterConfig, group_nodes: int, patience: Placement
             strategy="STRICT_SPREAD",
             bundle_label_selector=selectors if any(selectors) else None,
         )
-        while not group.wait(_LOOK_SECONDS):
-            patience.wait_more()
+        while not group.wait(_POLL_SECONDS):
+            timeout.check()
             if best_selectors() != selectors:
                 remove_placement_group(group)
                 break
@@ -136,7 +139,7 @@ def _reserve_nodes(cluster: ClusterConfig, group_nodes: int, patience: Placement
             return group
 
 
-def _reserve_slices(cluster: ClusterConfig, patience: PlacementTimeout) -> tuple[PlacementGroup, Callable[[], None]]:
+def _reserve_slices(cluster: ClusterConfig, timeout: PlacementTimeout) -> tuple[PlacementGroup, Callable[[], None]]:
     """Ray pins each bundle to its slice and its worker id, so the bundles are in rank order."""
     from ray.util.tpu import SlicePlacementGroup
 
@@ -148,11 +151,11 @@ def _reserve_slices(cluster: ClusterConfig, patience: PlacementTimeout) -> tuple
         num_slices=cluster.slices,
         head_reservation_timeout_s=None,
     )
-    while not wait([reserving], _LOOK_SECONDS).done:
-        patience.wait_more()
+    while not wait([reserving], _POLL_SECONDS).done:
+        timeout.check()
     slices = reserving.result()
     group = slices.placement_group
     assert group is not None
-    while not group.wait(_LOOK_SECONDS):
-        patience.wait_more()
+    while not group.wait(_POLL_SECONDS):
+        timeout.check()
     return group, slices.shutdown

@@ -1,4 +1,4 @@
-"""An actor on every node of a cluster. It reserves nothing, so it starts beside a run that holds the nodes."""
+"""Node probes: an actor on every node. They reserve nothing, so they can start beside a run that holds the nodes."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,6 +19,8 @@ from grug.config.schema import LaunchConfig
 
 @dataclass(frozen=True)
 class NodeProbe:
+    """One live node, and a way to run code on it."""
+
     id: str
     host: str
     node: Node
@@ -26,7 +28,7 @@ class NodeProbe:
     """Calls a function with its arguments on the node, always in the same process."""
 
 
-class _Visitor:
+class _ProbeActor:
     def __init__(self) -> None:
         undo_rays_variables()
 
@@ -55,7 +57,7 @@ def leave() -> None:
 
 
 def _start_on(node_id: str) -> Callable[..., Future[Any]]:
-    actor_class: Any = ray.remote(_Visitor)
+    actor_class: Any = ray.remote(_ProbeActor)
     pinned = NodeAffinitySchedulingStrategy(node_id, soft=False)
     # A call that hangs must not hold up the later ones.
     actor = actor_class.options(num_cpus=0, scheduling_strategy=pinned, max_concurrency=8).remote()

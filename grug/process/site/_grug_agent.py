@@ -27,14 +27,14 @@ def start() -> None:
     jemalloc, settings = _grug_jemalloc.apply_policy()
     _grug_faults.dump_stacks_on_request(os.path.join(os.path.dirname(path), "stacks"))
     # The supervisor answers only if the settings are right. Otherwise it ends this process here.
-    _tell(path, {"type": "AllocatorReport", "pid": os.getpid(), "allocator": settings}, wait=True)
-    _grug_faults.report_uncaught_errors(lambda message: _tell(path, message))
-    _grug_faults.report_handled_sigterm(lambda message: _tell(path, message, wait=True))
+    _send(path, {"type": "AllocatorReport", "pid": os.getpid(), "allocator": settings}, wait=True)
+    _grug_faults.report_uncaught_errors(lambda message: _send(path, message))
+    _grug_faults.report_handled_sigterm(lambda message: _send(path, message, wait=True))
     if jemalloc is not None:
         threading.Thread(target=_keep_decaying, args=(jemalloc, path), name="grug-decay", daemon=True).start()
 
 
-def _tell(path: str, message: dict[str, Any], wait: bool = False) -> None:
+def _send(path: str, message: dict[str, Any], wait: bool = False) -> None:
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as supervisor:
         supervisor.connect(path)
         supervisor.sendall(json.dumps(message).encode() + b"\n")
@@ -49,6 +49,6 @@ def _keep_decaying(jemalloc: Any, path: str) -> None:
         with contextlib.suppress(OSError), open(os.path.join(os.path.dirname(path), "decay")) as file:
             if (wanted := file.read()) != applied:
                 jemalloc.set_decay(json.loads(wanted))
-                _tell(path, {"type": "AllocatorChanged", "pid": os.getpid(), "allocator": jemalloc.settings()})
+                _send(path, {"type": "AllocatorChanged", "pid": os.getpid(), "allocator": jemalloc.settings()})
                 applied = wanted
         jemalloc.decay()

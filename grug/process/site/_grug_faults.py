@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import Any, Callable  # noqa: UP035 - it is subscripted at run time in Python 3.8.
 
-Tell = Callable[[Any], None]
+Send = Callable[[Any], None]
 
 
 def dump_stacks_on_request(file: str) -> None:
@@ -20,8 +20,8 @@ def dump_stacks_on_request(file: str) -> None:
         faulthandler.register(signal.SIGURG, os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT), all_threads=True)
 
 
-def report_uncaught_errors(tell: Tell) -> None:
-    """A member of a JAX gang does not exit after one: it waits for peers that are waiting for it.
+def report_uncaught_errors(send: Send) -> None:
+    """Report an uncaught error at once. In a JAX gang the process does not exit, but waits for its peers.
 
     Python calls this private hook before any exit handler, whatever the program has done to sys.excepthook.
     """
@@ -29,12 +29,12 @@ def report_uncaught_errors(tell: Tell) -> None:
     def report() -> None:
         error = getattr(sys, "last_value", None)
         if error is not None and _in_gang():
-            tell({"type": "Failed", "kind": "error", "message": f"{type(error).__name__}: {error}"[:4000]})
+            send({"type": "Failed", "kind": "error", "message": f"{type(error).__name__}: {error}"[:4000]})
 
     getattr(threading, "_register_atexit", lambda _: None)(report)
 
 
-def report_handled_sigterm(tell: Tell) -> None:
+def report_handled_sigterm(send: Send) -> None:
     """A trainer that handles SIGTERM may save and exit 0, which from outside looks like finishing."""
     install, pid = signal.signal, os.getpid()
 
@@ -44,9 +44,9 @@ def report_handled_sigterm(tell: Tell) -> None:
             return install(signalnum, handler)
 
         def reporting(number: int, frame: Any) -> Any:
-            # A forked helper inherits this, and is routinely ended with SIGTERM.
+            # A forked child, such as a data loader's, inherits this handler, and is routinely ended with SIGTERM.
             if os.getpid() == pid:
-                tell({"type": "Signalled", "pid": pid, "in_gang": _in_gang()})
+                send({"type": "Signalled", "pid": pid, "in_gang": _in_gang()})
             return handler(number, frame)
 
         reporting.reports_to_grug = True  # type: ignore[attr-defined]
