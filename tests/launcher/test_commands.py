@@ -8,31 +8,17 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.harness import LOCAL
+from support.harness import LOCAL, program
 
 import grug
 
 AWKWARD = "$HOME ${x} `id` 'a' \"b\"  c;d \\ é #1 {other}"
-SLEEPER = """
-    import os, subprocess, sys, time
-    # A daemon in a session of its own, whose parent is gone.
-    subprocess.run(["sh", "-c", "setsid sleep 1000 >/dev/null 2>&1 &"])
-    open("up" + os.environ["GRUG_RANK"], "w").close()
-    print("up")
-    while not (os.environ["GRUG_RANK"] == sys.argv[1] and os.path.exists("up0")):
-        time.sleep(0.05)
-    print("giving up")
-    sys.exit(7)
-"""
+PROGRAMS = Path(__file__).with_name("programs")
 
 
 @pytest.mark.parametrize("backend", ["local", "ray"])
 def test_values_arrive_byte_for_byte_and_secrets_reach_nothing_else(cli, backend):
-    command = cli.script("""
-        import json, os, sys
-        json.dump([sys.argv[1:], dict(os.environ)], open("seen" + os.environ["GRUG_RANK"], "w"))
-        print("the key is", os.environ["WANDB_API_KEY"])
-    """)
+    command = program(PROGRAMS / "record_surroundings.py")
     shell = {"NCCL_DEBUG": "INFO", "JAX_PLATFORMS": "tpu", "CUDA_VISIBLE_DEVICES": "", "RANK": "9", "GONE": "1"}
     overrides = [f"cluster.backend={backend}", f"env.ODD={AWKWARD}", "env.GONE=null", "--env.WANDB_API_KEY=abc123xyz"]
     output = cli.run(*overrides, *command, AWKWARD, "", "{grug.rank}/{grug.world_size}", "{grug.run_dir}", env=shell)
@@ -51,7 +37,8 @@ def test_values_arrive_byte_for_byte_and_secrets_reach_nothing_else(cli, backend
 
 @pytest.mark.parametrize("backend", ["local", "ray"])
 def test_the_first_rank_to_fail_stops_the_gang_and_nothing_outlives_the_run(cli, backend):
-    output = cli.run(f"cluster.backend={backend}", "faults.max_restarts=0", *cli.script(SLEEPER), 1, code=1)
+    command = program(PROGRAMS / "leave_daemon_and_fail.py")
+    output = cli.run(f"cluster.backend={backend}", "faults.max_restarts=0", *command, code=1)
     assert cli.survivors() == []
     assert "rank 1" in output and "exited with code 7: giving up" in output
     status = cli.status()
@@ -76,9 +63,7 @@ def test_a_missing_program_exits_3(cli):
 
 
 def test_the_local_backend_needs_no_ray(cli):
-    (cli.folder / "blocker").mkdir()
-    (cli.folder / "blocker/sitecustomize.py").write_text("import sys; sys.modules['ray'] = None")
-    without_ray = {"PYTHONPATH": str(cli.folder / "blocker")}
+    without_ray = {"PYTHONPATH": str(PROGRAMS / "without_ray")}
     cli.run(LOCAL, "allocator.kind=system", "--", "true", env=without_ray)
     assert "cluster.backend=local" in cli.run("--", "true", env=without_ray, code=3)
 
@@ -110,6 +95,7 @@ def test_status_imports_neither_jax_nor_ray(cli):
     assert not {"jax", "ray"} & set(imported)
 
 
+@pytest.mark.slow
 def test_python_runs_a_config_and_raises_its_failure(tmp_path):
     def config(*command):
         run = grug.RunConfig(dir=str(tmp_path / command[0]), command=command)
@@ -123,12 +109,7 @@ def test_python_runs_a_config_and_raises_its_failure(tmp_path):
 
 
 def test_a_terminal_gets_one_redrawn_progress_line(cli):
-    command = cli.script("""
-        import grug
-        with grug.Worker.start() as worker:
-            for step in worker.steps():
-                worker.finish_step(None, loss=1 / step, tokens=100)
-    """)
+    command = program(PROGRAMS / "report_steps.py")
     words = ["run", "tiny", LOCAL, "cluster.processes_per_node=1", "mesh.expert=1", "run.steps=4", *command]
     terminal, theirs = pty.openpty()
     subprocess.run([*cli.program, *words], cwd=cli.folder, env=cli.env, stdout=theirs, stderr=theirs, check=True)
@@ -139,6 +120,7 @@ def test_a_terminal_gets_one_redrawn_progress_line(cli):
     assert "tokens/s" in shown and "left" in shown
 
 
+@pytest.mark.slow
 def test_a_worker_outside_a_launch_says_how_to_start_it():
-    result = subprocess.run([sys.executable, "-c", "import grug; grug.Worker.start()"], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, PROGRAMS / "report_steps.py"], capture_output=True, text=True)
     assert "grug run CONFIG -- python SCRIPT" in result.stderr

@@ -3,9 +3,10 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
-from support.harness import LOCAL, eventually, loop
+from support.harness import LOCAL, eventually, loop, program
 
 import grug
 from grug.cli.main import main
@@ -14,18 +15,8 @@ from grug.launcher.settings import still_set
 from grug.rundir.directory import RunDirectory
 from grug.storage import open_store
 
-FOREIGN = """
-    import os, time
-    print("step 1")
-    while not os.path.exists("check"):
-        time.sleep(0.02)
-    def resident():
-        return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    buffer = b"x" * (128 << 20)
-    held = resident()
-    del buffer
-    print("returned", (held - resident()) >> 20)
-"""
+PROGRAMS = Path(__file__).with_name("programs")
+FOREIGN = program(PROGRAMS / "free_a_buffer.py")
 
 
 def decays(cli):
@@ -33,9 +24,8 @@ def decays(cli):
 
 
 def test_a_new_decay_and_cadence_reach_all_ranks_and_last_across_a_restart_and_a_resume(cli):
-    # Rank 1 is slow in its own time, and rank 0 only waits for it.
-    hooks = loop("before:rank == 1 and time.sleep(0.02)", "after:rank == 0 and print('at', step)")
-    run = cli.launch(LOCAL, "run.steps=1e6", "checkpoint.every_steps=null", *hooks)
+    command = loop(PROGRAMS / "live_settings.py", "SlowRank1")
+    run = cli.launch(LOCAL, "run.steps=1e6", "checkpoint.every_steps=null", *command)
     run.expect("at 20\n")
     pids = [worker["pid"] for worker in eventually(lambda: decays(cli) == [10000] * 2 and cli.status()["workers"])]
 
@@ -70,7 +60,7 @@ def test_a_new_decay_and_cadence_reach_all_ranks_and_last_across_a_restart_and_a
 
 def test_the_decay_changes_inside_a_python_without_grug_and_the_same_command_keeps_it(cli):
     words = [LOCAL, "cluster.processes_per_node=1", "mesh.expert=2", r"watch.step_pattern=step (\d+)"]
-    words += cli.script(FOREIGN)
+    words += FOREIGN
     run = cli.launch(*words)
     run.expect("started: ")
     assert "cadence of a command" in cli("set", cli.run_dir, "checkpoint.every_time=1h", code=2)
@@ -83,7 +73,7 @@ def test_the_decay_changes_inside_a_python_without_grug_and_the_same_command_kee
 
 
 def test_a_run_without_jemalloc_has_no_decay_to_change(cli):
-    run = cli.launch(LOCAL, "allocator.kind=system", r"watch.step_pattern=step (\d+)", *cli.script(FOREIGN))
+    run = cli.launch(LOCAL, "allocator.kind=system", r"watch.step_pattern=step (\d+)", *FOREIGN)
     run.expect("started: ")
     assert "has no decay" in cli("set", cli.run_dir, "allocator.dirty_decay_ms=0", code=2)
     assert RunDirectory.existing(cli.run_dir).changes() == []

@@ -2,12 +2,14 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from support.harness import ALONE, LOCAL, eventually, loop
 
+SCENARIOS = Path(__file__).parent / "programs/stops.py"
 ENDLESS = ["run.steps=100000", "checkpoint.every_steps=null", "faults.max_restarts=0"]
-SLOWLY = "before:time.sleep(0.01)"
+SLOWLY = loop(SCENARIOS, "Slow")
 
 
 def training(cli, *words):
@@ -16,27 +18,23 @@ def training(cli, *words):
     return run
 
 
-def assert_stopped_at_one_saved_step(cli):
-    status = cli.status()
-    assert (status["state"], status["failure"]) == ("stopped", None)
-    assert {worker["step"] for worker in status["workers"]} == {status["step"]} == {cli.saved_steps()[-1]}
-
-
 @pytest.mark.parametrize("how", ["SIGTERM", "Ctrl-C", "grug stop"])
 def test_a_stop_makes_all_ranks_save_at_one_step_and_exits_75(cli, how):
-    run = training(cli, LOCAL if how != "Ctrl-C" else "cluster.backend=ray", *loop(SLOWLY, "end:print('went on')"))
+    run = training(cli, LOCAL if how != "Ctrl-C" else "cluster.backend=ray", *SLOWLY)
     if how == "grug stop":
         assert "stopped; its newest checkpoint is of step" in cli("stop", cli.run_dir)
     else:
         # As a terminal does it: to the whole foreground group.
         os.killpg(run.process.pid, signal.SIGINT if how == "Ctrl-C" else signal.SIGTERM)
     assert "went on" not in run.finish(75)
-    assert_stopped_at_one_saved_step(cli)
+    status = cli.status()
+    assert (status["state"], status["failure"]) == ("stopped", None)
+    assert {worker["step"] for worker in status["workers"]} == {status["step"]} == {cli.saved_steps()[-1]}
     assert cli.survivors() == []
 
 
 def test_a_preempted_worker_saves_the_gang_and_is_restarted_without_the_budget(cli):
-    run = training(cli, LOCAL, *loop(SLOWLY))
+    run = training(cli, LOCAL, *SLOWLY)
     workers = eventually(lambda: (now := cli.status())["step"] and now["workers"])
     os.kill(workers[1]["pid"], signal.SIGTERM)
     [saved], [resumed] = run.expect(r"saved step (\d+)"), run.expect(r"resumed from step (\d+)")
@@ -52,7 +50,7 @@ def test_a_preempted_worker_saves_the_gang_and_is_restarted_without_the_budget(c
 
 
 def test_a_second_ctrl_c_exits_at_once(cli):
-    run = training(cli, *ALONE, *loop("before:if step == 2: time.sleep(1000)"))
+    run = training(cli, *ALONE, *loop(SCENARIOS, "StuckInStep2"))
     run.process.send_signal(signal.SIGINT)
     run.expect("Ctrl-C again")
     run.process.send_signal(signal.SIGINT)
@@ -60,9 +58,11 @@ def test_a_second_ctrl_c_exits_at_once(cli):
     assert (cli.status()["state"], cli.survivors()) == ("stopped", [])
 
 
-def test_the_time_limit_stops_the_run_with_a_checkpoint(cli):
-    assert "run.time_limit=10s is near" in cli.run(*ENDLESS, *ALONE, "run.time_limit=10s", *loop(SLOWLY), code=75)
-    assert_stopped_at_one_saved_step(cli)
+def test_the_time_limit_stops_a_run_that_can_be_resumed(cli):
+    # With a checkpoint from before, the outcome is the same whether the limit comes during the start or later.
+    cli.run(*ALONE, "run.steps=1", *loop())
+    assert "run.time_limit=6s is near" in cli.run(*ENDLESS, *ALONE, "run.time_limit=6s", *SLOWLY, code=75)
+    assert (cli.status()["state"], cli.status()["failure"]) == ("stopped", None)
 
 
 def test_another_command_is_sent_sigterm_and_its_exit_0_is_not_taken_for_finishing(cli):

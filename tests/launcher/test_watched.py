@@ -4,67 +4,38 @@ import os
 import signal
 import subprocess
 import sys
-import textwrap
+from pathlib import Path
 
 import pytest
-from support.harness import LOCAL, eventually
+from support.harness import ALONE, LOCAL, eventually, program
 
 import grug
 from grug.checkpoint.watcher import step_of
 from grug.supervisor.steps import StepReader
 
 WATCH = [r"watch.step_pattern=step (?P<step>\d+) loss=(?P<loss>\S+)", "watch.checkpoints={grug.run_dir}/v2-*/DONE"]
-TRAINER = """
-    import glob, importlib.util, os, signal, sys, time
-    assert importlib.util.find_spec("grug") is None
-    rank, folder = int(os.environ["GRUG_RANK"]), os.environ["GRUG_RUN_DIR"]
-
-    def once(name):
-        return not os.path.exists(name) and not open(name, "w").close()
-
-    def save():
-        if rank == 0:
-            os.makedirs(f"{folder}/v2-{step}", exist_ok=True)
-            open(f"{folder}/v2-{step}/DONE", "w").close()
-
-    signal.signal(signal.SIGTERM, lambda *_: (save(), sys.exit(0)))
-    step = max([int(path.split("-")[-1][:-5]) for path in glob.glob(f"{folder}/v2-*/DONE")], default=0)
-    last = 8
-    exec(sys.argv[1])
-    while step < last:
-        time.sleep(0.02)
-        exec(sys.argv[2])
-        step += 1
-        if rank == 0:
-            print(f"step {step} loss={1 / step}")
-        if step % 2 == 0:
-            save()
-"""
+PROGRAMS = Path(__file__).with_name("programs")
 
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
     folder = tmp_path_factory.mktemp("theirs")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    (folder / "trainer.py").write_text(textwrap.dedent(TRAINER))
     return folder / "bin/python"
 
 
 @pytest.fixture
 def trainer(python):
-    def words(start="", each_step=""):
+    def words(scenario):
         # Behind a wrapper that runs another Python first, and does not exec.
-        wrapper = ["sh", "-c", '"$0" -c pass; "$0" "$@"; exit $?', python, python.parents[1] / "trainer.py"]
-        return [LOCAL, *WATCH, "--", *wrapper, start, each_step]
+        wrapper = ["sh", "-c", '"$0" -m site >/dev/null; "$0" "$@"; exit $?', python]
+        return [LOCAL, *WATCH, "--", *wrapper, PROGRAMS / "foreign_trainer.py", scenario]
 
     return words
 
 
 def test_it_gets_the_policy_progress_and_a_budget_that_its_checkpoints_refill(cli, trainer):
-    crash = "if rank == 0 and step in (3, 5) and once(str(step)): sys.exit(9)"
-    output = cli.run(
-        "faults.max_restarts=1", "checkpoint.keep_last=5", *trainer("print('pid', rank, os.getpid())", crash)
-    )
+    output = cli.run("faults.max_restarts=1", "checkpoint.keep_last=5", *trainer("CrashTwice"))
     report = cli.report()
     assert (report["state"], report["attempts"], report["resumed_from"], report["step"]) == ("finished", 3, 4, 8)
     assert cli.losses() == [(step, 1 / step) for step in range(1, 9)]
@@ -76,24 +47,21 @@ def test_it_gets_the_policy_progress_and_a_budget_that_its_checkpoints_refill(cl
 
 
 def test_it_has_a_step_deadline_and_its_stacks_are_collected(cli, trainer):
-    hang = "if step == 3: time.sleep(1000)"
-    output = cli.run("faults.step_timeout=1s", "faults.max_restarts=0", *trainer("", hang), code=1)
-    assert (cli.status()["failure"]["kind"], cli.status()["failure"]["step"]) == ("hang", 4)
-    assert "trainer.py" in output and "faults.step_timeout=1s" in output
+    output = cli.run("faults.step_timeout=1s", "faults.max_restarts=0", *trainer("HangAfterStep1"), code=1)
+    assert (cli.status()["failure"]["kind"], cli.status()["failure"]["step"]) == ("hang", 2)
+    assert "foreign_trainer.py" in output and "faults.step_timeout=1s" in output
 
 
 def test_its_long_compile_is_no_hang(cli):
-    command = cli.script("""
-        import time, jax
-        print("step 1 loss=1")
-        jax.jit(lambda x: time.sleep(4) or x)(1.0)
-        print("step 2 loss=1")
-    """)
-    cli.run(LOCAL, *WATCH, "faults.step_timeout=2s", "faults.max_restarts=0", *command)
+    command = program(PROGRAMS / "endless_compile.py")
+    run = cli.launch(*ALONE, *WATCH, "faults.step_timeout=1s", "faults.max_restarts=0", *command)
+    # Each look at its stacks follows a missed step deadline.
+    run.expect("my stacks were read", 3)
+    assert (cli.status()["state"], cli.status()["failure"]) == ("running", None)
 
 
 def test_its_exit_0_after_a_preemption_or_a_stop_is_not_finishing(cli, trainer):
-    run = cli.launch("faults.max_restarts=0", *trainer("last = 10**6"))
+    run = cli.launch("faults.max_restarts=0", *trainer("Endless"))
     workers = eventually(
         lambda: os.path.exists(f"{cli.run_dir}/v2-2") and (now := cli.status())["step"] and now["workers"]
     )
@@ -107,9 +75,7 @@ def test_its_exit_0_after_a_preemption_or_a_stop_is_not_finishing(cli, trainer):
 
 
 def test_a_restart_that_begins_below_its_checkpoint_is_killed_before_it_saves(cli, trainer):
-    forget = "step = 0; restarted = not once(f'started{rank}')"
-    each = "if restarted and step: time.sleep(1000)\nif rank == 0 and step == 5: sys.exit(1)"
-    output = cli.run(*trainer(forget, each), code=1)
+    output = cli.run(*trainer("ForgetCheckpoints"), code=1)
     assert "began at step 1, below its checkpoint of step 4" in output
     assert (cli.status()["attempts"], cli.saved_steps()) == (2, [2, 4])
 
@@ -145,8 +111,7 @@ def test_steps_are_read_through_colours_and_separators_and_never_go_back():
 
 
 def test_a_stop_lets_it_finish_its_save_although_its_wrapper_dies_of_the_signal(cli, trainer):
-    slow = "last = 10**6; signal.signal(15, lambda *_: (time.sleep(1), open(f'saved{rank}', 'w'), sys.exit(0)))"
-    run = cli.launch(*trainer(slow + "; print('ready')"))
+    run = cli.launch(*trainer("SaveAfterWrapperDies"))
     run.expect("ready", 2)
     run.expect("step 3 loss")
     run.process.terminate()

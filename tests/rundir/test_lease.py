@@ -1,15 +1,19 @@
 import json
 import signal
+from pathlib import Path
 
+import pytest
 from support.harness import ALONE, loop
 
 from grug.rundir import lease
 from grug.rundir.directory import RunDirectory
 from grug.storage import open_store
 
+SCENARIOS = Path(__file__).parent / "programs/lease.py"
 
-def test_an_owner_on_another_machine_is_outlasted_whatever_its_clock(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.5)
+
+@pytest.mark.slow
+def test_an_owner_on_another_machine_is_outlasted_whatever_its_clock(tmp_path):
     directory = RunDirectory(open_store(str(tmp_path)))
     record = {"host": "far", "machine": "another", "pid": 1, "born": 1, "renewed": 1e12, "released": False}
     directory.store.create("owners/000004.json", json.dumps(record).encode())
@@ -22,7 +26,7 @@ def test_an_owner_on_another_machine_is_outlasted_whatever_its_clock(tmp_path, m
 
 def test_a_launcher_that_wakes_up_deposed_commits_and_deletes_nothing(cli):
     settings = [*ALONE, "checkpoint.every_steps=2", "checkpoint.keep_last=1", "run.steps=4"]
-    first = cli.launch(*settings, *loop("before:if step == 3: until('go')"))
+    first = cli.launch(*settings, *loop(SCENARIOS, "WaitBeforeStep3"))
     first.expect("saved step 2")
     first.process.send_signal(signal.SIGSTOP)
     # As a newcomer does once the lease has run out.
