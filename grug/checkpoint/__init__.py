@@ -1,1 +1,4 @@
-"""Checkpoints. The catalog, cadence and retention need no JAX, so the launcher and `grug status` use them too."""
+"""Checkpoints: when to save (`cadence`), what a run has (`catalog`), and their records in storage (`manager`).
+
+Only `arrays` needs JAX, so the launcher and `grug status` can use the rest.
+"""

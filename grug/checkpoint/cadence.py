@@ -9,7 +9,8 @@ def is_due(previous_step: int, step: int, policy: CheckpointConfig) -> bool:
 
 def steps_until_due(step: int, policy: CheckpointConfig, last_step: int) -> int | None:
     ahead = [every - step % every for every in (policy.every_steps, policy.keep_every_steps) if every]
-    ahead += [last_step - step] * policy.at_end
+    if policy.at_end:
+        ahead.append(last_step - step)
     return min((steps for steps in ahead if 0 < steps <= last_step - step), default=None)
 
 

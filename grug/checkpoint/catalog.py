@@ -1,11 +1,13 @@
 """What a checkpoint is, and which of a run's to keep. Nothing here touches storage."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:
+    """One save of a run, at any stage: begun, committed or found damaged. Later steps sort later."""
+
     step: int
     attempt: int
     run_id: str
@@ -24,11 +26,39 @@ class Checkpoint:
         return self.committed and self.damage is None
 
 
-def expired(checkpoints: Sequence[Checkpoint], keep_last: int) -> list[Checkpoint]:
-    """The abandoned saves, and the temporary checkpoints beyond the newest `keep_last`.
+class Catalog:
+    """The checkpoints that a run has begun and not yet deleted, as its owner knows them."""
 
-    Only for a moment when no save is under way. Damaged checkpoints are neither counted nor deleted.
-    """
-    abandoned = [checkpoint for checkpoint in checkpoints if not checkpoint.committed and checkpoint.damage is None]
-    older = sorted(checkpoint for checkpoint in checkpoints if checkpoint.sound)[:-keep_last]
-    return abandoned + [checkpoint for checkpoint in older if not checkpoint.permanent]
+    def __init__(self, checkpoints: Iterable[Checkpoint] = ()) -> None:
+        self._by_key = {checkpoint.key: checkpoint for checkpoint in checkpoints}
+        self.newest = self._newest_sound()
+
+    def __iter__(self) -> Iterator[Checkpoint]:
+        """Oldest first."""
+        return iter(sorted(self._by_key.values()))
+
+    @property
+    def has_any(self) -> bool:
+        """Whether a checkpoint was ever committed and not deleted, sound or not."""
+        return any(checkpoint.committed or checkpoint.damage for checkpoint in self._by_key.values())
+
+    def put(self, checkpoint: Checkpoint) -> None:
+        self._by_key[checkpoint.key] = checkpoint
+        self.newest = self._newest_sound()
+
+    def remove(self, checkpoint: Checkpoint) -> None:
+        """Forget an unwanted checkpoint that has been deleted."""
+        del self._by_key[checkpoint.key]
+
+    def expire(self, keep_last: int) -> None:
+        """Give up the temporary checkpoints beyond the newest `keep_last`. Damaged ones stay, and do not count."""
+        for checkpoint in [checkpoint for checkpoint in self if checkpoint.sound][:-keep_last]:
+            if not checkpoint.permanent:
+                self._by_key[checkpoint.key] = replace(checkpoint, committed=False)
+
+    def unwanted(self) -> list[Checkpoint]:
+        """The expired checkpoints and the saves without a commit, which include any save that is under way."""
+        return [checkpoint for checkpoint in self if not checkpoint.committed and checkpoint.damage is None]
+
+    def _newest_sound(self) -> Checkpoint | None:
+        return max((checkpoint for checkpoint in self._by_key.values() if checkpoint.sound), default=None)

@@ -1,4 +1,4 @@
-"""Which checkpoints a run has, and the small records that commit or condemn one."""
+"""Lists, commits, marks and deletes checkpoints in storage. Only the owner of the run's lease changes any."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def survey(directory: RunDirectory, run_id: str, once_committed: Collection[str]
                 found.append(checkpoint)
     with ThreadPoolExecutor(16) as pool:
         inspected = sorted(pool.map(lambda checkpoint: _inspect(directory, checkpoint), found))
-    # Older ones also lose their record in the ordinary way, as the first move of their deletion.
+    # An older checkpoint without a record is no damage: a delete removes the record first.
     newest = max((checkpoint.step for checkpoint in inspected if checkpoint.sound), default=0)
     return [
         replace(checkpoint, damage="its commit record is missing")
@@ -41,7 +41,7 @@ def survey(directory: RunDirectory, run_id: str, once_committed: Collection[str]
     ]
 
 
-def commit(directory: RunDirectory, checkpoint: Checkpoint, *, world_size: int, size: int) -> Checkpoint:
+def commit(directory: RunDirectory, checkpoint: Checkpoint, *, world_size: int, size: int) -> None:
     record = {
         "run": checkpoint.run_id,
         "step": checkpoint.step,
@@ -53,10 +53,9 @@ def commit(directory: RunDirectory, checkpoint: Checkpoint, *, world_size: int, 
         "time": round(time.time()),
     }
     directory.store.create(_commit_key(checkpoint), encode(record | {"crc32": _checksum(record)}))
-    return replace(checkpoint, committed=True)
 
 
-def condemn(directory: RunDirectory, checkpoint: Checkpoint) -> None:
+def mark_damaged(directory: RunDirectory, checkpoint: Checkpoint) -> None:
     directory.store.create(_damage_key(checkpoint), encode({"damage": checkpoint.damage, "time": time.time()}))
 
 
@@ -67,8 +66,8 @@ def delete(directory: RunDirectory, checkpoint: Checkpoint) -> None:
 
 
 def _inspect(directory: RunDirectory, checkpoint: Checkpoint) -> Checkpoint:
-    condemned = directory.read(_damage_key(checkpoint)) or {}
-    checkpoint = replace(checkpoint, damage=condemned.get("damage"))
+    mark = directory.read(_damage_key(checkpoint)) or {}
+    checkpoint = replace(checkpoint, damage=mark.get("damage"))
     stored = directory.store.read(_commit_key(checkpoint))
     if stored is None:
         return checkpoint

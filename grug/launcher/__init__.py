@@ -1,1 +1,4 @@
-"""From a plan to a running gang: the launcher, its backends, and the supervisor of each worker."""
+"""The process that owns a run. It has the clock, the threads and the I/O, and leaves every decision to the controller.
+
+`launch` takes the run directory and builds the parts. `runner` is the loop, which waits on nothing but its own queue.
+"""

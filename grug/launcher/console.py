@@ -1,4 +1,7 @@
-"""What a launcher prints. Workers' output goes to stdout, and grug's own words to stderr."""
+"""What a launcher prints. Workers' output goes to stdout, and grug's own words to stderr.
+
+No call waits for the reader. What it does not take is queued, and beyond a limit it is dropped and counted.
+"""
 
 import contextlib
 import re
@@ -7,33 +10,45 @@ import statistics
 import sys
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
-from grug.text import allocator_text, clock, count, ranks_text
-
-# `grug submit` waits for this.
-STARTED = "started: "
+from grug.launcher.output import BackgroundWriter, is_same_file
+from grug.text import clock, count
 
 _REDRAW_SECONDS = 0.2
 _PLAIN_LINE_SECONDS = 5.0
+# In characters. grug's own words have more room, so that workers' output cannot crowd them out.
+_MOST_QUEUED_OUTPUT = 4 << 20
+_MOST_QUEUED = 5 << 20
+_CLEAR_LINE = "\r\x1b[K"
 # Colours pass. Anything else could move the cursor or retitle the terminal.
 _CONTROL = re.compile(r"\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0b-\x1a\x1c-\x1f\x7f-\x9f]")
 
 
-class Display:
-    def __init__(self, total_steps: int | None) -> None:
+class Console:
+    """Any thread may print."""
+
+    def __init__(self, total_steps: int | None, stdout: TextIO | None = None, stderr: TextIO | None = None) -> None:
         self._total_steps = total_steps
-        self._terminal = sys.stderr.isatty()
+        self._stdout, self._stderr = stdout or sys.stdout, stderr or sys.stderr
+        for stream in (self._stdout, self._stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        self._terminal = self._stderr.isatty()
+        # One writer keeps the order of two streams that end in one place. Two keep a stalled one from the other.
+        self._errors = BackgroundWriter()
+        self._output = self._errors if is_same_file(self._stdout, self._stderr) else BackgroundWriter()
+        self._dropped_lines = 0
         self._recent_seconds: deque[float] = deque(maxlen=20)
         self._progress = ""
         self._last_warning = ""
         self._shown_at = float("-inf")
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def say(self, text: str) -> None:
-        self._print(f"{text}\n", sys.stderr)
+        self._print(f"{text}\n", self._stderr, self._errors, _MOST_QUEUED)
 
     def warn(self, text: str) -> None:
         # Every rank tends to have the same complaint.
@@ -41,19 +56,9 @@ class Display:
             self._last_warning = text
             self.say(f"warning: {text}")
 
-    def started(self, workers: int) -> None:
-        self.say(f"{STARTED}{count(workers, 'worker')} running")
-
     def output(self, rank: int, lines: Sequence[str]) -> None:
-        shown = (_CONTROL.sub("", line) for line in lines)
-        self._print("".join(f"[rank {rank}] {line}\n" for line in shown), sys.stdout)
-
-    def allocators(self, by_rank: Sequence[Mapping[str, Any]]) -> None:
-        groups = defaultdict(list)
-        for rank, settings in enumerate(by_rank):
-            groups[allocator_text(settings)].append(rank)
-        for text, ranks in groups.items():
-            self.say(f"read back inside {ranks_text(ranks)}: {text}")
+        text = "".join(f"[rank {rank}] {_CONTROL.sub('', line)}\n" for line in lines)
+        self._print(text, self._stdout, self._output, _MOST_QUEUED_OUTPUT)
 
     def step(self, step: int, seconds: float, metrics: Mapping[str, Any]) -> None:
         self._recent_seconds.append(seconds)
@@ -66,15 +71,23 @@ class Display:
         line = self._progress_line(step, metrics)
         if self._terminal:
             self._progress = line
-            self._print("", sys.stderr)
+            self._print("", self._stderr, self._errors, _MOST_QUEUED_OUTPUT)
         else:
             self.say(line)
 
-    def close(self) -> None:
+    def end_progress(self) -> None:
         """Leave the progress line standing."""
         if line := self._progress:
             self._progress = ""
             self.say(line)
+
+    def close(self) -> None:
+        """Write what is queued, for as long as the reader takes any."""
+        self.end_progress()
+        if self._output is not self._errors:
+            self._dropped_lines += self._output.close()
+        self._report_dropped()
+        self._errors.close()
 
     def _progress_line(self, step: int, metrics: Mapping[str, Any]) -> str:
         # The median, so that neither a compile nor a save skews the rate.
@@ -90,12 +103,23 @@ class Display:
             parts.append(f"{clock(max(self._total_steps - step, 0) * seconds)} left")
         return "  ".join(parts)
 
-    def _print(self, text: str, stream: TextIO) -> None:
-        # A closed terminal or pipe is no reason to end a run.
-        with self._lock, contextlib.suppress(OSError, ValueError):
-            if self._terminal:
-                print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-            encoding = stream.encoding or "utf-8"
-            print(text.encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)
-            if self._progress:
-                print(self._progress[: shutil.get_terminal_size().columns - 1], end="", file=sys.stderr, flush=True)
+    def _print(self, text: str, stream: TextIO, writer: BackgroundWriter, limit: int) -> None:
+        with self._lock:
+            if writer.backlog > limit:
+                self._dropped_lines += text.count("\n")
+                return
+            if max(self._output.backlog, self._errors.backlog) < _MOST_QUEUED_OUTPUT // 2:
+                self._report_dropped()
+            redraws = self._terminal and writer is self._errors
+            if redraws:
+                writer.write(self._stderr, _CLEAR_LINE)
+            writer.write(stream, text)
+            if redraws and self._progress:
+                writer.write(self._stderr, self._progress[: shutil.get_terminal_size().columns - 1])
+
+    def _report_dropped(self) -> None:
+        if lines := self._dropped_lines:
+            self._dropped_lines = 0
+            notice = f"dropped {count(lines, 'line')} that nothing was reading"
+            start = _CLEAR_LINE if self._terminal else ""
+            self._errors.write(self._stderr, f"{start}warning: {notice}. `grug logs` has the workers' output.\n")

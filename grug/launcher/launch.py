@@ -1,35 +1,53 @@
-"""Owns a run from `grug run` to its verdict."""
+"""Owns a run from `grug run` to its verdict: takes the run directory, builds the runner, and releases everything."""
 
 import os
-import queue
+import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from grug.backends.base import open_backend
 from grug.backends.ray.packaging import git_state
+from grug.checkpoint import manager
+from grug.checkpoint.catalog import Catalog
+from grug.checkpoint.watcher import CheckpointWatcher
 from grug.config.live import with_live
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
-from grug.errors import LaunchError, StorageError
+from grug.controller.events import MarkersFound
+from grug.controller.state import InitSource, Launch, State
+from grug.errors import EXIT_FINISHED, EXIT_STOPPED, LaunchError, StorageError
 from grug.hostmem.forecast import forecast
 from grug.launcher import lineage, preflight
-from grug.launcher.attempts import Attempts, RunResult
-from grug.launcher.console import Display
-from grug.launcher.gang.context import Context
-from grug.launcher.lookout import Lookout
-from grug.launcher.metrics import Export, require_packages
-from grug.launcher.settings import Settings, still_set
-from grug.launcher.shelf import Shelf
-from grug.launcher.stop import Stop
-from grug.planning.unused import total_steps
-from grug.protocol import Envelope
+from grug.launcher.console import Console
+from grug.launcher.metrics import MetricsExporter, require_packages
+from grug.launcher.runner import BackendThread, Inbox, Runner, request_event, signals_as_events
+from grug.launcher.settings import still_set
+from grug.launcher.storage import StorageEffects
+from grug.planning.plan import without_launching_shell
+from grug.planning.unused import total_steps, unused_settings, unused_warning
 from grug.rundir.directory import RunDirectory
 from grug.rundir.lease import Lease
 from grug.rundir.recorder import Recorder
-from grug.rundir.requests import Mailbox, Request
+from grug.rundir.requests import Mailbox
 from grug.rundir.stored_config import open_directory
 from grug.text import count
+
+_LAST_WRITES_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class RunResult:
+    state: str
+    """`finished` or `stopped`."""
+    step: int
+    run_dir: str
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_FINISHED if self.state == "finished" else EXIT_STOPPED
 
 
 def run(config: Resolved | LaunchConfig) -> RunResult:
@@ -40,56 +58,98 @@ def run(config: Resolved | LaunchConfig) -> RunResult:
 def launch(resolved: Resolved, origin: dict[str, Any]) -> RunResult:
     """`origin` says where the run was typed, and is stored with the launch."""
     require_packages(resolved)
-    settings = resolved.config
-    directory = open_directory(resolved)
-    display = Display(total_steps(resolved))
-    with ExitStack() as stack:
-        stack.callback(display.close)
-        stop = Stop(settings)
+    launched_at, directory = time.monotonic(), open_directory(resolved)
+    with ExitStack() as signals, ExitStack() as stack:
+        console = Console(total_steps(resolved))
+        stack.callback(console.close)
+        last_writes = ExitStack()
+        stack.callback(_wait_for_last_writes, last_writes.close, console)
         try:
             if directory.identity() is None:
                 # A run.init_from that names nothing leaves no directory behind.
                 lineage.find_source(resolved)
-            run_id = directory.establish(settings.run.name)
-            ownership = Lease(directory, display.say)
-            stack.callback(ownership.release)
-            shelf = Shelf(directory, run_id, ownership, display.warn)
-            skipped = set(directory.skips())
-            if kept := still_set(directory, resolved):
-                resolved = with_live(resolved, kept)
-                display.say(f"kept from `grug set`: {' '.join(f'{key}={text}' for key, text in kept.items())}")
-            source = _inherit(resolved, directory, shelf, display)
-            record = {"resolved": resolved.to_json(), "host_memory": forecast(resolved.config, resolved.mesh).to_json()}
-            directory.write_launch(ownership.number, {**record, "started": time.time(), **origin})
+            run_id = directory.establish(resolved.config.run.name)
+            lease = Lease(directory, console.say)
+            last_writes.callback(lease.release)
+            state = _begin_launch(resolved, origin, directory, run_id, lease, console, launched_at)
         except StorageError as error:
             raise LaunchError(f"run.dir cannot be used: {error}") from None
-        lookout = Lookout(resolved, display.warn)
-        stack.callback(lookout.close)
-        stack.enter_context(stop.on_signals())
-        recorder = Recorder(directory, ownership, display.warn)
-        stack.callback(recorder.close)
-        export = Export(resolved, run_id, display.warn)
-        stack.callback(export.close)
-        cluster = settings.cluster
-        display.say(
-            f"{settings.run.name}: {count(cluster.world_size, 'worker')} on "
+        resolved, cluster, inbox = state.resolved, state.config.cluster, Inbox()
+        watcher = CheckpointWatcher(resolved, lambda markers: inbox.put(MarkersFound(markers)), console.warn)
+        stack.callback(watcher.close)
+        state.set_markers(watcher.markers)
+        signals.enter_context(signals_as_events(inbox.put))
+        recorder = Recorder(directory, lease, console.warn)
+        last_writes.callback(recorder.close)
+        metrics = MetricsExporter(resolved, run_id, console.warn)
+        stack.callback(metrics.close)
+        console.say(
+            f"{state.config.run.name}: {count(cluster.world_size, 'worker')} on "
             f"{count(cluster.nodes, f'{cluster.accelerator} node')} ({cluster.backend}), in {directory.url}"
         )
-        inbox: queue.SimpleQueue[Envelope] = queue.SimpleQueue()
-        backend = open_backend(resolved, inbox.put)
+        backend = BackendThread(open_backend(resolved, inbox.put), inbox)
         stack.callback(backend.close)
-        requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
-        mailbox = Mailbox(directory, ownership.number, requests.put)
-        stack.callback(mailbox.close)
-        live = Settings(resolved, directory, ownership)
-        parts = (recorder, export, shelf, lookout, display, backend, mailbox, requests, source, stop, skipped, inbox)
-        return Attempts(Context(live, run_id, directory, ownership, *parts)).run()
+        mailbox = Mailbox(directory, lease.number, lambda request: inbox.put(request_event(request)))
+        last_writes.callback(mailbox.close)
+        storage = StorageEffects(directory, run_id, lease, recorder, watcher)
+
+        finish = Runner(state, inbox, backend, storage, lease, recorder, metrics, mailbox, console).run()
+
+        console.end_progress()
+        if not isinstance(finish.result, str):
+            raise finish.result
+        console.say(finish.result)
+        return RunResult(finish.state, finish.step, directory.url)
 
 
-def _inherit(resolved: Resolved, directory: RunDirectory, shelf: Shelf, display: Display) -> lineage.Source | None:
+def _begin_launch(
+    resolved: Resolved,
+    origin: dict[str, Any],
+    directory: RunDirectory,
+    run_id: str,
+    lease: Lease,
+    console: Console,
+    now: float,
+) -> State:
+    """Read what earlier launches have left, store this one, and give the controller's first state."""
+    catalog = Catalog(manager.survey(directory, run_id, (directory.status() or {}).get("committed", [])))
+    if kept := still_set(directory, resolved):
+        resolved = with_live(resolved, kept)
+        console.say(f"kept from `grug set`: {' '.join(f'{key}={text}' for key, text in kept.items())}")
+    source = _check_lineage(resolved, directory, catalog, console)
+    record = {"resolved": resolved.to_json(), "host_memory": forecast(resolved.config, resolved.mesh).to_json()}
+    directory.write_launch(lease.number, {**record, "started": time.time(), **origin})
+    unused = unused_settings(resolved)
+    facts = Launch(
+        run_id,
+        directory.url,
+        number=lease.number,
+        earlier_attempts=max(directory.attempts(), default=0),
+        total_steps=total_steps(resolved),
+        source=source,
+        node_env=without_launching_shell(os.environ, resolved) if resolved.config.cluster.on_this_machine else None,
+        unused_warning=unused_warning(unused) if unused else None,
+    )
+    return State(facts, resolved, now, checkpoints=catalog, skipped=directory.skips())
+
+
+def _check_lineage(
+    resolved: Resolved, directory: RunDirectory, catalog: Catalog, console: Console
+) -> InitSource | None:
     """Check this launch against the weights that it will start from, and say what it changes."""
-    if shelf.newest is not None:
-        lineage.require_same_model(directory, shelf.newest, resolved, "Undo them, or choose another run.dir.")
+    if catalog.newest is not None:
+        lineage.require_same_model(directory, catalog.newest, resolved, "Undo them, or choose another run.dir.")
     if changes := lineage.changes_since_last_launch(directory, resolved):
-        display.say("\n  ".join(["changed since the last launch:", *map(str, changes)]))
-    return None if shelf.has_any else lineage.find_source(resolved)
+        console.say("\n  ".join(["changed since the last launch:", *map(str, changes)]))
+    return None if catalog.has_any else lineage.find_source(resolved)
+
+
+def _wait_for_last_writes(write: Callable[[], None], console: Console) -> None:
+    """The last answers, records and status, and the release of the lease. A dead mount must not keep the process."""
+    thread = threading.Thread(target=write, name="grug-last-writes", daemon=True)
+    thread.start()
+    thread.join(_LAST_WRITES_SECONDS)
+    if thread.is_alive():
+        console.warn(
+            f"storage did not take the run's last status in {_LAST_WRITES_SECONDS:g} s, so it may show as lost."
+        )

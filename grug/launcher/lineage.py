@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from grug.checkpoint import manager
 from grug.checkpoint.catalog import Checkpoint
 from grug.config.resolved import Resolved
+from grug.controller.state import InitSource
 from grug.errors import ConfigError
 from grug.planning.diff import Change, changes
 from grug.rundir.directory import RunDirectory
@@ -17,18 +17,6 @@ _FREE_TO_CHANGE = frozenset(
     f"trainer.model.{name}"
     for name in ("capacity_factor", "balance_loss", "router_bias_rate", "compute_dtype", "remat", "dropless_dispatch")
 )
-
-
-@dataclass(frozen=True)
-class Source:
-    """The checkpoint of another run that `run.init_from` names."""
-
-    directory: RunDirectory
-    checkpoint: Checkpoint
-
-    @property
-    def path(self) -> str:
-        return self.directory.store.path(self.checkpoint.key)
 
 
 def changes_since_last_launch(directory: RunDirectory, resolved: Resolved) -> list[Change]:
@@ -44,7 +32,7 @@ def require_same_model(directory: RunDirectory, checkpoint: Checkpoint, resolved
         raise ConfigError(f"The weights in {path} would mean something else after these changes:", *problems, advice)
 
 
-def find_source(resolved: Resolved) -> Source | None:
+def find_source(resolved: Resolved) -> InitSource | None:
     """`run.init_from` is a checkpoint's path, or a run directory for its newest sound checkpoint."""
     url = resolved.config.run.init_from
     if url is None:
@@ -60,7 +48,7 @@ def find_source(resolved: Resolved) -> Source | None:
         others = f"The newest there is {directory.store.path(sound[-1].key)}." if sound else "That run has none."
         raise ConfigError(f"run.init_from={url} names no complete checkpoint. {others}")
     require_same_model(directory, chosen[-1], resolved, "Undo them, or unset run.init_from.")
-    return Source(directory, chosen[-1])
+    return InitSource(directory.url, chosen[-1].key)
 
 
 def _model_changes(before: Resolved, after: Resolved) -> Iterator[str]:

@@ -7,7 +7,7 @@ import importlib.util
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from grug.config.resolved import Resolved
@@ -28,10 +28,12 @@ def require_packages(resolved: Resolved) -> None:
             )
 
 
-class Export:
+class MetricsExporter:
+    """Does nothing unless the config names somewhere to export to."""
+
     def __init__(self, resolved: Resolved, run_id: str, warn: Callable[[str], None]) -> None:
         config = resolved.config
-        self._helper: Sidecar | None = None
+        self._sidecar: Sidecar | None = None
         self._warn = warn
         self._events: queue.Queue[dict[str, Any] | None] = queue.Queue()
         if not (config.export.tensorboard or config.export.wandb_project):
@@ -39,19 +41,19 @@ class Export:
         # The rest of the workers' environment, such as a preload, is not meant for this node.
         given = {**config.env, **resolved.secrets}
         env = {name: text for name, text in given.items() if text and name.startswith(("WANDB_", "AWS_"))}
-        self._helper = Sidecar("grug.report.export", os.environ | env, make_scratch())
-        self._channel = self._helper.channel
+        self._sidecar = Sidecar("grug.report.export", os.environ | env, make_scratch())
+        self._channel = self._sidecar.channel
         self._events.put({"config": resolved.plain_config(), "run_id": run_id})
         self._listener = threading.Thread(target=self._listen, name="grug-export", daemon=True)
         self._listener.start()
         threading.Thread(target=self._keep_sending, name="grug-export", daemon=True).start()
 
-    def record(self, kind: str, fields: dict[str, Any]) -> None:
-        if self._helper is not None and self._events.qsize() < _MOST_UNSENT:
+    def record(self, kind: str, fields: Mapping[str, Any]) -> None:
+        if self._sidecar is not None and self._events.qsize() < _MOST_UNSENT:
             self._events.put({"event": kind, **fields})
 
     def close(self) -> None:
-        if self._helper is None:
+        if self._sidecar is None:
             return
         self._events.put(None)
         try:
@@ -59,7 +61,7 @@ class Export:
             if self._listener.is_alive():
                 self._warn(f"the export of metrics did not end in {_LAST_FLUSH_SECONDS} s. `grug report` has them all.")
         finally:
-            self._helper.kill()
+            self._sidecar.kill()
             self._listener.join()
             self._channel.close()
 

@@ -1,35 +1,27 @@
-"""A launch's config, as `grug set` changes it."""
+"""The values of `grug set` in the run directory: storing them, and taking them into a later launch."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from grug.config.live import GRUG_SET, with_live
 from grug.config.resolved import Resolved
 from grug.config.tree import COMMAND_LINE, SHELL, as_text
+from grug.controller.events import ChangeStored, SettingChange
 from grug.rundir.directory import RunDirectory
 from grug.rundir.lease import Lease
 from grug.rundir.stored_config import stored_config
 
 
-class Settings:
-    def __init__(self, resolved: Resolved, directory: RunDirectory, ownership: Lease) -> None:
-        self.resolved = resolved
-        self._directory = directory
-        self._ownership = ownership
-
-    def change(self, given: dict[str, str]) -> list[dict[str, Any]]:
-        """Store the new values and only then adopt them, so that no restart loses one. Returns what changed."""
-        old, new = self.resolved, with_live(self.resolved, given)
-        changes = [
-            {"key": key, "before": _value(old, key), "after": _value(new, key), "before_origin": old.origins[key]}
-            for key in given
-        ]
-        self._ownership.check()
-        self._directory.write_change(
-            {"launch": self._ownership.number, "time": time.time(), "changes": changes, "resolved": new.to_json()}
-        )
-        self.resolved = new
-        return changes
+def store_change(directory: RunDirectory, lease: Lease, old: Resolved, overrides: Mapping[str, str]) -> ChangeStored:
+    new = with_live(old, dict(overrides))
+    changes = [
+        SettingChange(key=key, before=_value(old, key), after=_value(new, key), before_origin=old.origins[key])
+        for key in overrides
+    ]
+    lease.check()
+    directory.write_change({"launch": lease.number, "time": time.time(), "changes": changes, "resolved": new.to_json()})
+    return ChangeStored(new, changes)
 
 
 def still_set(directory: RunDirectory, resolved: Resolved) -> dict[str, str]:

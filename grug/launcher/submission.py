@@ -15,9 +15,9 @@ from grug.backends.ray.submit import start_job
 from grug.config.loading import load
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
+from grug.controller.attempt import STARTED
 from grug.errors import EXIT_BAD_CONFIG, EXIT_FAILED, EXIT_STOPPED, ConfigError, LaunchError, RunFailed, StorageError
 from grug.launcher import preflight
-from grug.launcher.console import STARTED
 from grug.report.status import LIVE_STATES, read_status
 from grug.rundir.directory import RunDirectory
 from grug.rundir.jobs_api import ACTIVE, JobsApi

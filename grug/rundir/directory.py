@@ -1,10 +1,10 @@
-"""Every path of a run directory but the checkpoints'. docs/run-directory.md describes the format."""
+"""Every path of a run directory but the checkpoints'. docs/reference/run-directory.md describes the format."""
 
 import json
 import math
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -137,7 +137,7 @@ class RunDirectory:
     def shows_attempt(self, attempt: int, run_id: str) -> bool:
         return self.attempt(attempt).get("run") == run_id
 
-    def write_environments(self, attempt: int, workers: list[dict[str, Any]]) -> None:
+    def write_environments(self, attempt: int, workers: Sequence[Mapping[str, Any]]) -> None:
         self.store.create(f"{_attempt(attempt)}/environment.json", encode({"workers": workers}))
 
     def environments(self, attempt: int) -> list[dict[str, Any]]:

@@ -23,18 +23,20 @@ _RENEW_SECONDS = 2.0
 _WATCH_SECONDS = 0.25
 
 
-class Deposed(RunFailed):
+class LeaseLostError(RunFailed):
     """Another launcher has taken the run over."""
 
 
 class Lease:
+    """This launcher's hold on a run directory, which a thread renews."""
+
     def __init__(self, directory: RunDirectory, waiting: Callable[[str], None]) -> None:
         """Take the run, waiting out the lease of an owner that may be dead."""
         self._directory = directory
         self._record = _describe_this_process()
         self._released = threading.Event()
-        self.deposed: Deposed | None = None
-        self.number = _outlast_owner(directory, waiting) + 1
+        self.lost: LeaseLostError | None = None
+        self.number = _wait_for_last_owner(directory, waiting) + 1
         if not directory.store.create(_key(self.number), self._renewal()):
             raise in_use(directory, directory.read(_key(self.number)) or {})
         self._heartbeat = threading.Thread(target=self._keep_renewing, name="grug-lease", daemon=True)
@@ -42,14 +44,14 @@ class Lease:
 
     def check(self) -> None:
         """Raise unless this process still owns the run."""
-        if self.deposed is None and self._directory.store.exists(_key(self.number + 1)):
-            heir = self._directory.read(_key(self.number + 1)) or {}
-            self.deposed = Deposed(
-                f"{_name(heir)} has taken over {self._directory.url}, after this launcher failed to renew its "
+        if self.lost is None and self._directory.store.exists(_key(self.number + 1)):
+            successor = self._directory.read(_key(self.number + 1)) or {}
+            self.lost = LeaseLostError(
+                f"{_name(successor)} has taken over {self._directory.url}, after this launcher failed to renew its "
                 "lease. This launcher's workers are stopped; follow the run with `grug status`."
             )
-        if self.deposed is not None:
-            raise self.deposed
+        if self.lost is not None:
+            raise self.lost
 
     def release(self) -> None:
         self._released.set()
@@ -61,8 +63,8 @@ class Lease:
         return encode(self._record | {"renewed": time.time(), "released": released})
 
     def _keep_renewing(self) -> None:
-        while self.deposed is None and not self._released.wait(_RENEW_SECONDS):
-            with contextlib.suppress(StorageError, Deposed):
+        while self.lost is None and not self._released.wait(_RENEW_SECONDS):
+            with contextlib.suppress(StorageError, LeaseLostError):
                 self.check()
                 self._directory.store.write(_key(self.number), self._renewal())
 
@@ -75,7 +77,7 @@ def live_owner(directory: RunDirectory) -> dict[str, Any] | None:
     return record | {"number": number}
 
 
-def _outlast_owner(directory: RunDirectory, waiting: Callable[[str], None]) -> int:
+def _wait_for_last_owner(directory: RunDirectory, waiting: Callable[[str], None]) -> int:
     number, record = _newest(directory)
     if not number or _known_dead(record or {}):
         return number
@@ -99,11 +101,11 @@ def _newest(directory: RunDirectory) -> tuple[int, dict[str, Any] | None]:
 def _known_dead(record: dict[str, Any]) -> bool:
     if record.get("released"):
         return True
-    return record.get("machine") == _machine() and _birth(record["pid"]) != record["born"]
+    return record.get("machine") == _machine() and _start_time(record["pid"]) != record["born"]
 
 
 def _describe_this_process() -> dict[str, Any]:
-    return {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "born": _birth(os.getpid())}
+    return {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "born": _start_time(os.getpid())}
 
 
 def _machine() -> str:
@@ -114,7 +116,7 @@ def _machine() -> str:
         return socket.gethostname()
 
 
-def _birth(pid: int) -> float | None:
+def _start_time(pid: int) -> float | None:
     """Tells a process from a later one with the same id. None if it is dead."""
     try:
         process = psutil.Process(pid)

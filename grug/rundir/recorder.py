@@ -3,22 +3,22 @@
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import Any
 
 from grug.errors import StorageError
 from grug.rundir.directory import RunDirectory
-from grug.rundir.lease import Deposed, Lease
+from grug.rundir.lease import Lease, LeaseLostError
 
 _STATUS_SECONDS = 1.0
 _EVENTS_SECONDS = 5.0
 
 
 class Recorder:
-    def __init__(self, directory: RunDirectory, ownership: Lease, warn: Callable[[str], None]) -> None:
+    def __init__(self, directory: RunDirectory, lease: Lease, warn: Callable[[str], None]) -> None:
         self._directory = directory
-        self._ownership = ownership
+        self._lease = lease
         self._warn = warn
         self._events: deque[tuple[int, dict[str, Any]]] = deque()
         # A segment keeps its number and its contents until it is written: a failed try may have reached storage.
@@ -27,15 +27,17 @@ class Recorder:
         self._status: dict[str, Any] | None = None
         self._written_status: dict[str, Any] | None = None
         self._writing = threading.Lock()
-        self._closed = threading.Event()
+        self._closed = False
+        self._wanted = threading.Event()
         self._thread = threading.Thread(target=self._keep_writing, name="grug-recorder", daemon=True)
         self._thread.start()
 
-    def record(self, attempt: int, kind: str, **fields: Any) -> None:
+    def record(self, attempt: int, kind: str, fields: Mapping[str, Any]) -> None:
         self._events.append((attempt, {"event": kind, "time": round(time.time(), 3), **fields}))
 
     def publish(self, status: dict[str, Any]) -> None:
         self._status = status
+        self._wanted.set()
 
     def flush_events(self) -> None:
         """Return once every event recorded so far is durable."""
@@ -48,32 +50,34 @@ class Recorder:
                 self._directory.write_events(*self._segments[0])
                 self._segments.popleft()
 
-    def flush_status(self) -> None:
-        with self._writing:
-            if (status := self._status) is not None and status != self._written_status:
-                self._ownership.check()
-                self._directory.write_status(status | {"updated": time.time()})
-                self._written_status = status
+    def _write_status(self) -> None:
+        if (status := self._status) is not None and status != self._written_status:
+            self._lease.check()
+            self._directory.write_status(status | {"updated": time.time()})
+            self._written_status = status
 
     def close(self) -> None:
-        self._closed.set()
+        self._closed = True
+        self._wanted.set()
         self._thread.join()
 
     def _keep_writing(self) -> None:
         events_due, failing = time.monotonic() + _EVENTS_SECONDS, False
         while True:
-            closed = self._closed.wait(_STATUS_SECONDS)
+            self._wanted.wait(_STATUS_SECONDS)
+            self._wanted.clear()
+            closed = self._closed
             try:
                 if closed or time.monotonic() >= events_due:
                     events_due = time.monotonic() + _EVENTS_SECONDS
                     self.flush_events()
-                self.flush_status()
+                self._write_status()
                 failing = False
             except StorageError as error:
                 if not failing:
                     self._warn(f"the run's status and events are not being stored: {error}")
                 failing = True
-            except Deposed:
+            except LeaseLostError:
                 return
             if closed:
                 return

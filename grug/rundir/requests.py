@@ -8,7 +8,7 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,13 +57,13 @@ class Mailbox:
         self._prefix = f"requests/{launch:06d}"
         self._deliver = deliver
         self._seen: set[str] = set()
-        self._answers: deque[tuple[Request, dict[str, Any]]] = deque()
+        self._answers: deque[tuple[str, Mapping[str, Any]]] = deque()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_polling, name="grug-requests", daemon=True)
         self._thread.start()
 
-    def answer(self, request: Request, **answer: Any) -> None:
-        self._answers.append((request, answer))
+    def answer(self, key: str, answer: Mapping[str, Any]) -> None:
+        self._answers.append((key, answer))
 
     def close(self) -> None:
         self._closed.set()
@@ -74,8 +74,8 @@ class Mailbox:
             closed = self._closed.wait(_POLL_SECONDS)
             with contextlib.suppress(StorageError):
                 while self._answers:
-                    request, answer = self._answers[0]
-                    self._directory.store.create(f"{request.key}.answer", encode(answer))
+                    key, answer = self._answers[0]
+                    self._directory.store.create(f"{key}.answer", encode(answer))
                     self._answers.popleft()
                 if not closed:
                     self._collect()

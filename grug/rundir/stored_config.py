@@ -1,4 +1,4 @@
-"""The config that a run directory holds."""
+"""Between a config and its run directory: the config that a directory holds, and the directory that a config names."""
 
 import os
 from collections.abc import Mapping

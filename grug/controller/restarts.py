@@ -4,20 +4,28 @@ import re
 from dataclasses import dataclass, replace
 
 from grug.config.sections.faults import FaultsConfig
-from grug.launcher.gang.attempt import Outcome
-from grug.launcher.gang.verdict import Failure
+from grug.controller.failures import Failure
 
 # A command that ends itself with SIGTERM would otherwise be restarted for ever.
 _MOST_PREEMPTIONS = 20
-# A command that reports no steps may have come a long way in a longer life than this.
+# With no step to compare, two equal failures count as a repeat only if the attempt was shorter than this.
 _SHORT_LIFE_SECONDS = 600
 # Addresses, process ids, ports and times differ between two occurrences of one error.
 _INCIDENTAL = re.compile(r"0x[0-9a-f]+|\d+:\d\d(:\d\d)?|\d{4,}|\d+\.\d+|attempts/\d+")
 
 
 @dataclass(frozen=True)
-class Setbacks:
-    """Since the last newer checkpoint."""
+class Outcome:
+    """How an attempt ended."""
+
+    state: str
+    """`finished`, `stopped`, `preempted` or `failed`."""
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class RestartBudget:
+    """What has been spent since the run last gained a newer checkpoint."""
 
     restarts: int = 0
     preemptions: int = 0
@@ -28,19 +36,19 @@ class Setbacks:
 class Decision:
     restart: bool
     reason: str
-    setbacks: Setbacks = Setbacks()
+    budget: RestartBudget = RestartBudget()
     skip: int | None = None
 
 
-def decide(outcome: Outcome, setbacks: Setbacks, faults: FaultsConfig, *, skips: int, seconds: float) -> Decision:
+def decide(outcome: Outcome, budget: RestartBudget, faults: FaultsConfig, *, skips: int, seconds: float) -> Decision:
     """`skips` counts the steps left out so far, and `seconds` is how long the attempt lasted."""
     failure = outcome.failure
     if outcome.state == "preempted":
-        if setbacks.preemptions >= _MOST_PREEMPTIONS:
+        if budget.preemptions >= _MOST_PREEMPTIONS:
             return Decision(
                 False, f"Not restarted: it was preempted {_MOST_PREEMPTIONS} times with no newer checkpoint."
             )
-        return Decision(True, "after a preemption", replace(setbacks, preemptions=setbacks.preemptions + 1))
+        return Decision(True, "after a preemption", replace(budget, preemptions=budget.preemptions + 1))
     assert failure is not None
     if failure.final or failure.kind in ("config", "launch"):
         return Decision(False, "")
@@ -52,14 +60,14 @@ def decide(outcome: Outcome, setbacks: Setbacks, faults: FaultsConfig, *, skips:
         if skips >= faults.max_skips:
             return Decision(False, f"Not skipped: faults.max_skips={faults.max_skips} steps are left out already.")
         return Decision(
-            True, f"without step {failure.step} (skip {skips + 1} of {faults.max_skips})", setbacks, failure.step
+            True, f"without step {failure.step} (skip {skips + 1} of {faults.max_skips})", budget, failure.step
         )
-    if setbacks.restarts >= faults.max_restarts:
+    if budget.restarts >= faults.max_restarts:
         return Decision(False, f"Not restarted: faults.max_restarts={faults.max_restarts} is used up.")
-    if setbacks.last is not None and _is_repeat(setbacks.last, failure, seconds):
+    if budget.last is not None and _is_repeat(budget.last, failure, seconds):
         return Decision(False, "Not restarted: the same failure happened twice, with no newer checkpoint between.")
-    used = setbacks.restarts + 1
-    return Decision(True, f"({used} of {faults.max_restarts})", replace(setbacks, restarts=used, last=failure))
+    used = budget.restarts + 1
+    return Decision(True, f"({used} of {faults.max_restarts})", replace(budget, restarts=used, last=failure))
 
 
 def _is_repeat(before: Failure, now: Failure, seconds: float) -> bool:

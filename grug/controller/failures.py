@@ -1,16 +1,18 @@
-"""Why an attempt failed: the first cause, told from the failures that it then caused."""
+"""What a failure is: its kind, whether it is a cause or only a symptom, and what would help."""
 
 import re
 import signal
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from grug.config.schema import LaunchConfig
 from grug.config.units import size
 from grug.errors import ConfigError, GrugError, LaunchError, RunFailed
 from grug.hostmem import oom
-from grug.protocol import Exited
+from grug.protocol import Exited, FailureKind
+
+DIED_OF_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 # What a healthy rank says when a peer has gone.
 _LOST_A_PEER = re.compile(
@@ -29,7 +31,7 @@ _MEMORY_WORDS = {
 
 @dataclass(frozen=True)
 class Failure:
-    kind: str
+    kind: FailureKind
     """`oom`, `error`, `killed` or `hang`; or `config` or `launch`, when training could not begin."""
     message: str
     rank: int | None = None
@@ -44,8 +46,9 @@ class Failure:
     in_step: bool = False
     """A grug.Worker reported it from inside `step`."""
 
-    @property
+    @cached_property
     def is_symptom(self) -> bool:
+        """Whether it only says that a peer has gone."""
         return self.kind in ("error", "killed", "launch") and bool(_LOST_A_PEER.search(self.message))
 
     def to_json(self) -> dict[str, Any]:
@@ -66,19 +69,15 @@ class Failure:
             lines += ["Its last lines:", *(f"  {line}" for line in self.last_lines[-12:])]
         return "\n".join(lines)
 
-    def as_error(self, *notes: str) -> GrugError:
+    def as_error(self, note: str) -> GrugError:
         kind = {"config": ConfigError, "launch": LaunchError}.get(self.kind, RunFailed)
-        return kind("\n".join([self.describe(), *notes]))
-
-
-def first_cause(failures: Sequence[Failure]) -> Failure:
-    """Of failures in the order that they were heard of, the first that is not the echo of another."""
-    return next((failure for failure in failures if not failure.is_symptom), failures[0])
+        return kind(f"{self.describe()}\n{note}" if note else self.describe())
 
 
 def from_exit(exited: Exited) -> Failure:
     """A failure that is known only from outside."""
     code, lines = exited.returncode or 0, exited.last_lines
+    kind: FailureKind
     if exited.killed_for_memory:
         return Failure("oom", "SIGKILL", memory="kernel")
     if code < 0:
@@ -124,7 +123,8 @@ def _remedies(memory: str, failure: Failure, config: LaunchConfig) -> list[str]:
             remedies.append("a higher RAY_memory_usage_threshold on the nodes")
     elif config.run.command is None:
         remedies = ["lower trainer.data.batch or trainer.data.sequence", "more devices"]
-        remedies += ["trainer.model.remat=true"] * (not config.trainer.model.remat)
+        if not config.trainer.model.remat:
+            remedies.append("trainer.model.remat=true")
     else:
         remedies = ["a smaller batch for each device", "more devices, or a larger mesh.expert"]
     if memory == "device" and config.cluster.profile.platform == "gpu":

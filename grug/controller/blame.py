@@ -1,17 +1,17 @@
-"""Which rank the others are waiting for."""
+"""Which rank the others are waiting for, when a gang hangs."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
 
-from grug.launcher.gang.rank import Rank
+from grug.controller.topology import Rank
 from grug.protocol import Stacks
 from grug.text import ranks_text
 
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
 _PLUMBING = re.compile(r"/(threading|queue|contextlib)\.py$|/numpy/")
 # Where a rank sits while it waits for its peers.
-_WAITING_ROOM = re.compile(r"/(jax|jaxlib)/|/grug/worker/")
+_WAITING_FOR_PEERS = re.compile(r"/(jax|jaxlib)/|/grug/worker/")
 _COMPILER = re.compile(r'/jax/_src/(compiler|interpreters/mlir|interpreters/partial_eval)\.py"')
 
 Frame = tuple[str, str, str]
@@ -66,7 +66,7 @@ def grouped(stacks: Mapping[int, Stacks]) -> str:
 
 def _is_waiting(frames: Sequence[Frame]) -> bool:
     innermost = next((file for file, _, _ in frames if not _PLUMBING.search(file)), "")
-    return bool(_WAITING_ROOM.search(innermost))
+    return bool(_WAITING_FOR_PEERS.search(innermost))
 
 
 def _shape(stacks: str) -> tuple[Frame, ...]:

@@ -1,0 +1,343 @@
+"""The phases of one attempt, from placing its ranks until all of them are gone.
+
+Each function that is named for a phase is called after every event in that phase, and moves on when it can.
+"""
+
+from dataclasses import replace
+from typing import cast
+
+from grug.controller import blame, checkpoints, messages
+from grug.controller.effects import FindMarkers, ReopenBackend, StoreEnvironments, StoreStacks
+from grug.controller.failures import Failure, with_memory_advice
+from grug.controller.restarts import Outcome
+from grug.controller.state import RUNNING, SETTING_UP, Phase, State
+from grug.controller.strategies import strategy
+from grug.protocol import DumpStacks, Kill, Place, Prepare, RankInfo, ReservePort, Start, StoredConfig, WorkerSpec
+from grug.text import count, ranks_text
+
+# `grug submit` waits for the line that begins with this.
+STARTED = "started: "
+
+_CAUSE_SECONDS = 3.0
+_STACKS_SECONDS = 10.0
+_SALVAGE_SECONDS = 30.0
+_KILL_SECONDS = 90.0
+_SETTLE_SECONDS = 30.0
+_FORCED_SETTLE_SECONDS = 5.0
+_FRAMES_SHOWN = 6
+
+# Memory samples thin out as an attempt goes on, so that a month of 704 ranks takes some tens of megabytes.
+_SAMPLE_SHARE_OF_ELAPSED = 1 / 300
+_SHORTEST_SAMPLE_SECONDS = 1.0
+_LONGEST_SAMPLE_SECONDS = 600.0
+
+
+def begin(state: State, number: int) -> None:
+    # A supervisor that could not end its worker is of no use to the next attempt.
+    afresh = not state.attempt.all_gone
+    attempt = state.attempt = state.new_attempt(number)
+    state.enter(Phase.PLACING)
+    checkpoints.prune(state)
+    highest = state.highest_marker
+    if highest and (attempt.marked_step or 0) < highest:
+        message = (
+            f"the checkpoint of step {highest} is gone from watch.checkpoints, so a restart would begin below it. "
+            "Put it back, or use `grug resume` to go on without it."
+        )
+        attempt.add_failure(Failure("error", message, final=True))
+        return
+    if state.backend_lost:
+        state.backend_lost = False
+        state.emit(ReopenBackend())
+    state.send(Place(afresh))
+
+
+def tick(state: State) -> None:
+    """Check the deadlines, and sample the ranks' memory."""
+    attempt = state.attempt
+    if state.phase in SETTING_UP or (state.phase in RUNNING and strategy(state).has_deadlines(state)):
+        save = (attempt.save.checkpoint.step, attempt.save.began) if attempt.save else None
+        attempt.overdue = attempt.watchdog.overdue(save, state.now)
+    if state.phase in RUNNING and attempt.memory.highest and state.now >= attempt.memory.due:
+        _record_memory(state)
+
+
+def _record_memory(state: State) -> None:
+    memory, ranks = state.attempt.memory, state.attempt.ranks
+    memory.began = state.now if memory.began is None else memory.began
+    interval = (state.now - memory.began) * _SAMPLE_SHARE_OF_ELAPSED
+    memory.due = state.now + min(max(interval, _SHORTEST_SAMPLE_SECONDS), _LONGEST_SAMPLE_SECONDS)
+    highest, memory.highest = memory.highest, {}
+    state.record(
+        "memory",
+        mib=[highest.get(rank.rank, rank.usage.rss_bytes) >> 20 for rank in ranks],
+        page_faults=sum(rank.usage.page_faults for rank in ranks),
+    )
+
+
+# Starting
+
+
+def placing(state: State) -> None:
+    # A backend has deadlines of its own, and can say what it lacks: one to join the cluster, one to get nodes, and one
+    # for each of three tries to start the supervisors. This one is only for a backend that is itself stuck.
+    limit = 5 * state.config.faults.start_timeout + 120
+    if state.phase_seconds > limit:
+        message = f"the {state.config.cluster.backend} backend placed no workers, and gave no reason in {limit:g} s."
+        state.attempt.add_failure(Failure("launch", f"{message} Check the cluster with `grug doctor`."))
+    if _goes_on(state) and state.attempt.ranks:
+        state.enter(Phase.RESERVING)
+        state.send(ReservePort(), 0)
+
+
+def reserving(state: State) -> None:
+    attempt, launch = state.attempt, state.launch
+    if not _goes_on(state) or attempt.port is None:
+        return
+    state.enter(Phase.PREPARING)
+    # The workers' config describes this attempt's nodes, however many the user asked for.
+    cluster = replace(state.config.cluster, nodes=attempt.ranks[-1].node_rank + 1)
+    spec = WorkerSpec(
+        resolved=cast(StoredConfig, replace(state.resolved, config=replace(state.config, cluster=cluster)).to_json()),
+        run_dir=launch.run_dir,
+        run_id=launch.run_id,
+        attempt=attempt.number,
+        has_checkpoint=state.catalog.has_any or launch.source is not None,
+        skipped=sorted(state.skipped),
+        marked_step=attempt.marked_step,
+    )
+    coordinator, secrets = f"{attempt.ranks[0].node.address}:{attempt.port}", dict(state.resolved.secrets)
+    for rank in attempt.ranks:
+        info = RankInfo(rank.rank, len(attempt.ranks), rank.local_rank, rank.node_rank, coordinator, rank.gpus)
+        state.send(Prepare(info, rank.node.address, spec, secrets, launch.node_env), rank.rank)
+
+
+def preparing(state: State) -> None:
+    attempt = state.attempt
+    if not _goes_on(state) or len(attempt.prepared) < len(attempt.ranks):
+        return
+    for warning in dict.fromkeys(warning for each in attempt.prepared.values() for warning in each.warnings):
+        state.warn(warning)
+    workers = [{**attempt.prepared[rank.rank].environment, "host": rank.node.host} for rank in attempt.ranks]
+    state.enter(Phase.RECORDING)
+    state.emit(StoreEnvironments(attempt.number, workers))
+
+
+def recording(state: State) -> None:
+    _goes_on(state)
+
+
+def environments_stored(state: State, number: int, error: str | None) -> None:
+    attempt = state.attempt
+    if number != attempt.number or state.phase is not Phase.RECORDING:
+        return
+    if error is not None:
+        attempt.add_failure(Failure("error", error))
+    else:
+        attempt.started = True
+        state.enter(Phase.STARTING)
+        state.send(Start())
+
+
+# Running
+
+
+def starting(state: State) -> None:
+    if strategy(state).is_training(state):
+        state.enter(Phase.TRAINING)
+        _warn_of_unused_settings(state)
+        state.say(f"{STARTED}{count(len(state.attempt.ranks), 'worker')} running")
+    elif state.attempt.all_gone and state.attempt.cause is None:
+        _warn_of_unused_settings(state)
+        _kill(state)
+    else:
+        _goes_on(state)
+
+
+def training(state: State) -> None:
+    if _goes_on(state):
+        _poll_barrier(state)
+
+
+def stopping(state: State) -> None:
+    if _is_healthy(state) and _winds_down(state):
+        _poll_barrier(state)
+
+
+def _goes_on(state: State) -> bool:
+    """False if a failure, a stop or a preemption has moved the attempt to another phase."""
+    if not _is_healthy(state):
+        return False
+    if (reason := state.stop.reason or state.attempt.preemption) is None:
+        return True
+    state.enter(Phase.STOPPING)
+    if _winds_down(state):
+        hint = ". Ctrl-C again ends them at once" if state.stop.by_keyboard else ""
+        state.say(f"{reason}: {strategy(state).stop_action}{hint}")
+    else:
+        state.say(f"{reason}: ending the workers")
+    return False
+
+
+def _is_healthy(state: State) -> bool:
+    """False if the attempt is over, and has been moved to the first of the phases that end it."""
+    attempt = state.attempt
+    if state.lease_lost is not None:
+        attempt.add_failure(Failure("error", state.lease_lost, final=True))
+    if attempt.cause is not None:
+        state.enter(Phase.AWAITING_CAUSE)
+    elif attempt.started and attempt.all_gone:
+        _kill(state)
+    elif attempt.overdue is not None:
+        _investigate(state, attempt.overdue.what)
+    else:
+        return True
+    return False
+
+
+def _winds_down(state: State) -> bool:
+    """Let the workers save. False if they are being killed instead."""
+    attempt = state.attempt
+    nothing_to_lose = not attempt.started or (state.catalog.newest is not None and attempt.highest_step is None)
+    if state.stop.at_once or nothing_to_lose or not strategy(state).wind_down(state):
+        attempt.cut_short = True
+        _kill(state)
+    return not attempt.cut_short
+
+
+def _poll_barrier(state: State) -> None:
+    attempt = state.attempt
+    if len(attempt.in_loop) == len(attempt.ranks):
+        question = attempt.barrier.poll(state.config.checkpoint.every_time, attempt.save is not None, state.now)
+        if question is not None:
+            state.send(question)
+
+
+def _warn_of_unused_settings(state: State) -> None:
+    if state.launch.unused_warning is not None and not strategy(state).follows_cadence:
+        state.warn(state.launch.unused_warning)
+
+
+# Ending
+
+
+def _investigate(state: State, what: str) -> None:
+    attempt = state.attempt
+    if state.phase is Phase.RECORDING or attempt.is_committing:
+        attempt.add_failure(Failure("hang", f"{what}. The ranks have done their part, and storage has not answered."))
+        _kill(state)
+    else:
+        attempt.phase_before_diagnosis = state.phase
+        attempt.stacks.clear()
+        state.enter(Phase.DIAGNOSING)
+        state.send(DumpStacks())
+
+
+def diagnosing(state: State) -> None:
+    attempt = state.attempt
+    if attempt.all_gone or state.stop.is_urgent:
+        attempt.cut_short = not attempt.all_gone
+        _kill(state)
+    elif len(attempt.stacks) + len(attempt.gone) < len(attempt.ranks) and state.phase_seconds < _STACKS_SECONDS:
+        return
+    elif attempt.cause is None and strategy(state).excuses_hang(state):
+        attempt.overdue = None
+        attempt.watchdog.restart_deadlines(state.now)
+        state.enter(attempt.phase_before_diagnosis)
+    else:
+        _blame_hang(state)
+        _kill(state)
+
+
+def _blame_hang(state: State) -> None:
+    attempt, overdue = state.attempt, state.attempt.overdue
+    assert overdue is not None
+    running = attempt.running_ranks()
+    if attempt.started:
+        owing = checkpoints.ranks_owing(state)
+    else:
+        owing = {0} if attempt.port is None else {rank.rank for rank in running} - attempt.prepared.keys()
+    concerned = [rank for rank in running if rank.rank in overdue.ranks] or running
+    suspects, evidence = blame.blame(concerned, attempt.stacks, owing)
+    headline = f"{overdue.what}.{strategy(state).hang_hint(state) if attempt.started else ''}"
+    if len(suspects) > 1:
+        headline += f" Nothing tells {ranks_text(suspects)} apart, so it may be any of them."
+    elif evidence:
+        headline += f" It holds the gang up: {evidence}."
+    stacks = attempt.stacks.get(suspects[0])
+    frames = blame.main_thread(stacks.text)[:_FRAMES_SHOWN] if stacks else []
+    message = "\n".join([headline, *(f"  {file}:{line} in {name}" for file, line, name in frames)])
+    messages.fail_rank(state, attempt.ranks[suspects[0]], Failure("hang", message))
+    attempt.awaited_storage.add(StoreStacks)
+    state.emit(StoreStacks(attempt.number, blame.grouped(attempt.stacks)))
+
+
+def awaiting_cause(state: State) -> None:
+    """News of the rank that really failed can be slower than its peers' complaints."""
+    attempt = state.attempt
+    assert attempt.cause is not None
+    if attempt.all_gone or not attempt.cause.is_symptom or state.phase_seconds >= _CAUSE_SECONDS:
+        state.enter(Phase.SALVAGING)
+
+
+def salvaging(state: State) -> None:
+    attempt, save = state.attempt, state.attempt.save
+    assert attempt.cause is not None
+    hopeful = save is not None and not (save.doomed or attempt.is_committing) and attempt.cause.rank is not None
+    if not hopeful or state.stop.is_urgent or state.phase_seconds >= _SALVAGE_SECONDS:
+        _kill(state)
+
+
+def _kill(state: State) -> None:
+    state.enter(Phase.KILLING)
+    if state.attempt.ranks:
+        state.send(Kill())
+
+
+def killing(state: State) -> None:
+    attempt = state.attempt
+    if attempt.all_gone or state.phase_seconds >= _KILL_SECONDS:
+        state.enter(Phase.SETTLING)
+        if state.config.watch.checkpoints is not None and state.config.run.command is not None:
+            attempt.awaited_storage.add(FindMarkers)
+            state.emit(FindMarkers(attempt.number))
+
+
+def settled_outcome(state: State) -> Outcome | None:
+    """The attempt's outcome, once nothing in storage can change it."""
+    attempt, waited = state.attempt, state.phase_seconds
+    if not (state.stop.is_urgent and waited >= _FORCED_SETTLE_SECONDS):
+        if attempt.is_committing:
+            # The next attempt must know whether that checkpoint counts, so none begins without the answer.
+            limit = state.config.faults.start_timeout
+            if waited <= limit:
+                return None
+            message = f"storage did not answer a commit within faults.start_timeout={limit.text()}."
+            return Outcome("failed", Failure("error", f"{message} Check run.dir, then use `grug resume`.", final=True))
+        if attempt.awaited_storage and waited < _SETTLE_SECONDS:
+            return None
+    failure = _failure(state)
+    if strategy(state).is_complete(state, failure):
+        return Outcome("finished", failure)
+    if failure is not None and failure.final:
+        return Outcome("failed", failure)
+    if state.stop.reason is not None:
+        # Workers that are sent SIGTERM along with their launcher may die of it.
+        return Outcome("stopped" if failure is None or attempt.preemption else "failed", failure)
+    if attempt.preemption is not None:
+        return Outcome("preempted", failure)
+    return Outcome("finished" if failure is None else "failed", failure)
+
+
+def _failure(state: State) -> Failure | None:
+    attempt, failure = state.attempt, state.attempt.cause
+    if failure is None and attempt.save_error is not None and attempt.all_left:
+        message = f"the last save failed: {attempt.save_error}"
+        failure = Failure("error", message, step=attempt.step, final=attempt.preemption is None)
+    if failure is None:
+        return None
+    if failure.rank is not None:
+        failure = replace(failure, last_lines=tuple(attempt.ranks[failure.rank].last_lines))
+    if failure.kind == "hang" and attempt.stacks_path is not None:
+        failure = replace(failure, message=f"{failure.message}\nEvery rank's stack is in {attempt.stacks_path}")
+    return with_memory_advice(failure, state.config)

@@ -1,0 +1,278 @@
+"""Restoring, committing and pruning checkpoints.
+
+All ranks restore the newest checkpoint that each of them can read. A save is committed once every rank's share is
+durable. Old checkpoints are deleted in the background, and nothing waits for that but the launcher's own exit.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from grug.checkpoint.cadence import is_permanent
+from grug.checkpoint.catalog import Checkpoint
+from grug.config.units import size
+from grug.controller.effects import Answer, Commit, Delete, MarkDamaged
+from grug.controller.events import SaveRequest
+from grug.controller.failures import Failure
+from grug.controller.state import InitSource, Save, State
+from grug.protocol import Offer, SaveEnded, ShareSaved
+
+_MOST_DELETES_AT_ONCE = 4
+_MOST_LEAVES_NAMED = 5
+_ALREADY_LEFT = "it had already left its loop"
+
+# Restoring
+
+
+def want_checkpoint(state: State, rank: int, damage: str | None) -> None:
+    """A rank asks what to restore, and reports any damage in the last offer."""
+    restore = state.attempt.restore
+    restore.answered.add(rank)
+    restore.damage = restore.damage or damage
+    if len(restore.answered) < len(state.attempt.ranks):
+        return
+    offered, damage = restore.offered, restore.damage
+    restore.answered, restore.damage = set(), None
+    if offered is None:
+        _offer_newest(state)
+    elif damage is None:
+        _begin_training(state, None if isinstance(offered, InitSource) else offered.step)
+    elif isinstance(offered, InitSource):
+        _fail_for_good(state, f"the checkpoint of run.init_from is damaged: {damage}")
+    else:
+        mark_damaged(state, replace(offered, damage=damage))
+        _offer_newest(state)
+
+
+def _offer_newest(state: State) -> None:
+    restore, source = state.attempt.restore, state.launch.source
+    if (newest := state.catalog.newest) is not None:
+        restore.offered = newest
+        state.send(Offer(newest.step, state.launch.run_dir, newest.key))
+    elif damaged := [checkpoint for checkpoint in state.catalog if checkpoint.damage]:
+        listing = "".join(f"\n  {state.path(checkpoint)}: {checkpoint.damage}" for checkpoint in damaged)
+        _fail_for_good(
+            state,
+            f"the run has checkpoints, and none can be read:{listing}\nRepair one and delete its "
+            "_grug/damaged.json, or choose another run.dir to start again from step 0.",
+        )
+    elif source is not None:
+        restore.offered = source
+        state.say(f"starting from the state in {source.path}")
+        state.send(Offer(0, source.run_dir, source.key))
+    else:
+        _begin_training(state, None)
+
+
+def _begin_training(state: State, resumed_from: int | None) -> None:
+    state.attempt.restore.done, state.attempt.resumed_from = True, resumed_from
+    state.record("began", resumed_from=resumed_from)
+    if resumed_from is not None:
+        advice = "; raise run.steps to train further" if resumed_from >= state.config.run.steps else ""
+        state.say(f"resumed from step {resumed_from}{advice}")
+    state.send(Offer(resumed_from or 0))
+
+
+def mark_damaged(state: State, checkpoint: Checkpoint) -> None:
+    state.catalog.put(checkpoint)
+    _store_mark(state, checkpoint)
+    if (newest := state.catalog.newest) is None or newest < checkpoint:
+        state.warn(f"DAMAGED CHECKPOINT of step {checkpoint.step}, which is kept and not used: {checkpoint.damage}")
+
+
+def mark_ended(state: State, checkpoint: Checkpoint, error: str | None) -> None:
+    state.marking.discard(checkpoint.key)
+    if error is not None:
+        state.unmarked.add(checkpoint.key)
+        state.warn(f"a damaged checkpoint could not be marked, and will be after the next save: {error}")
+
+
+def _store_mark(state: State, checkpoint: Checkpoint) -> None:
+    state.unmarked.discard(checkpoint.key)
+    state.marking.add(checkpoint.key)
+    state.emit(MarkDamaged(checkpoint))
+
+
+# Saving
+
+
+def save_started(state: State, rank: int, step: int) -> Save:
+    attempt = state.attempt
+    if attempt.save is None:
+        newest = state.catalog.newest
+        permanent = is_permanent(newest.step if newest else 0, step, state.config.checkpoint)
+        launch = state.launch
+        checkpoint = Checkpoint(step, attempt.number, launch.run_id, permanent=permanent, launch=launch.number)
+        state.catalog.put(checkpoint)
+        shares = dict.fromkeys(attempt.left, ShareSaved(step, 0, 0, error=_ALREADY_LEFT))
+        attempt.save = Save(checkpoint, state.now, shares=shares, doomed=bool(attempt.failed))
+    if rank not in attempt.save.started:
+        attempt.save.started.add(rank)
+        attempt.barrier.save_started(step, state.now)
+    return attempt.save
+
+
+def share_saved(state: State, rank: int, share: ShareSaved) -> None:
+    _add_share(state, save_started(state, rank, share.step), rank, share)
+
+
+def rank_left(state: State, rank: int) -> None:
+    """A rank waits for its own saves before it leaves, so it has no part in one that still lacks its share."""
+    if (save := state.attempt.save) is not None and rank not in save.shares:
+        _add_share(state, save, rank, ShareSaved(save.checkpoint.step, 0, 0, error=_ALREADY_LEFT))
+
+
+def rank_gone(state: State, rank: int) -> None:
+    if (save := state.attempt.save) is not None and rank not in save.shares:
+        save.doomed = True
+
+
+def rank_failed(state: State, rank: int) -> None:
+    """A rank that fails still finishes a save that it has begun, and begins no other."""
+    if (save := state.attempt.save) is not None and rank not in save.started:
+        save.doomed = True
+
+
+def ranks_owing(state: State) -> set[int]:
+    """The ranks whose part of the restore, or of the save under way, has not come."""
+    attempt = state.attempt
+    everyone = set(range(len(attempt.ranks)))
+    if not attempt.restore.done:
+        return everyone - attempt.restore.answered
+    return everyone - attempt.save.shares.keys() if attempt.save else set()
+
+
+def _add_share(state: State, save: Save, rank: int, share: ShareSaved) -> None:
+    if save.commit_began is not None:
+        return
+    save.shares[rank] = share
+    if len(save.shares) < len(state.attempt.ranks):
+        return
+    step, shares = save.checkpoint.step, [save.shares[rank] for rank in range(len(save.shares))]
+    if (error := _share_error(step, shares)) is not None:
+        save_ended(state, error)
+    elif leaves := sorted({leaf for share in shares for leaf in share.non_finite}):
+        named = ", ".join(leaves[:_MOST_LEAVES_NAMED]) + (" and more" if len(leaves) > _MOST_LEAVES_NAMED else "")
+        state.attempt.save = None
+        _fail_for_good(
+            state,
+            f"the state of step {step} holds NaN or infinity, in {named}. "
+            "It is not committed, and the older checkpoints are intact.",
+        )
+    else:
+        save.commit_began = state.now
+        state.emit(Commit(save.checkpoint, len(shares), sum(share.bytes for share in shares)))
+
+
+def _share_error(step: int, shares: Sequence[ShareSaved]) -> str | None:
+    for rank, share in enumerate(shares):
+        if share.error is not None:
+            return f"rank {rank}: {share.error}"
+        if share.step != step:
+            return f"rank {rank} saved step {share.step} instead. Every rank must leave its loop at the same step."
+    return None
+
+
+def save_ended(state: State, error: str | None) -> None:
+    """The save under way is committed, or has failed with `error`."""
+    attempt = state.attempt
+    assert attempt.save is not None
+    save, attempt.save, attempt.save_error = attempt.save, None, error
+    step = save.checkpoint.step
+    if error is None:
+        state.catalog.put(replace(save.checkpoint, committed=True))
+        _report_save(state, save)
+        state.catalog.expire(state.config.checkpoint.keep_last)
+    else:
+        state.record("save_failed", step=step, message=error)
+        state.warn(f"the save of step {step} failed: {error}")
+    state.send(SaveEnded(step, error is None))
+    attempt.watchdog.save_ended(state.now)
+    answer_saves(state, attempt.barrier.save_ended(step, error is None, state.now), error)
+    prune(state)
+
+
+def attempt_ended(state: State, failure: Failure | None) -> None:
+    """Abandon a save that lacks shares, and answer the requests that no save has answered."""
+    attempt, newest = state.attempt, state.catalog.newest
+    if not attempt.is_committing:
+        attempt.save = None
+    if failure is not None:
+        error = failure.describe()
+    elif attempt.cut_short:
+        error = "the workers were ended first"
+    elif newest is None or newest.step < (attempt.highest_step or 0):
+        error = "the run has ended"
+    else:
+        # The last step is saved, so there is nothing newer to save.
+        error = None
+    answer_saves(state, attempt.barrier.unanswered(), error)
+
+
+def answer_saves(state: State, requests: Sequence[SaveRequest], error: str | None) -> None:
+    """Answer with the newest checkpoint, unless there is an `error`."""
+    newest = state.catalog.newest
+    for request in requests:
+        if error is None and newest is not None:
+            state.emit(Answer(request.key, {"step": newest.step, "path": state.path(newest)}))
+        else:
+            state.emit(Answer(request.key, {"error": f"nothing was saved: {error or 'the run has ended'}"}))
+
+
+def _report_save(state: State, save: Save) -> None:
+    assert save.commit_began is not None
+    checkpoint, shares = save.checkpoint, save.shares.values()
+    written = sum(share.bytes for share in shares)
+    blocked = max(share.blocked_seconds for share in shares)
+    queued = max(share.queued_seconds for share in shares)
+    total = max(share.total_seconds for share in shares) + state.now - save.commit_began
+    state.longest_save_seconds = max(total, state.longest_save_seconds or 0)
+    state.record(
+        "save",
+        step=checkpoint.step,
+        permanent=checkpoint.permanent,
+        bytes=written,
+        resident_bytes=max(share.resident_bytes for share in shares),
+        blocked_seconds=blocked,
+        queued_seconds=queued,
+        total_seconds=total,
+    )
+    line = f"saved step {checkpoint.step}: {size(written)} in {total:.2f} s, of which training waited {blocked:.2f} s"
+    state.say(f"{line} ({queued:.2f} s for the save before)" if queued >= 0.01 else line)
+
+
+def _fail_for_good(state: State, message: str) -> None:
+    state.attempt.add_failure(Failure("error", message, final=True))
+
+
+# Pruning
+
+
+def prune(state: State) -> None:
+    """Delete expired checkpoints and abandoned saves, and try again whatever storage has refused."""
+    state.undeletable.clear()
+    for checkpoint in state.catalog:
+        if checkpoint.key in state.unmarked:
+            _store_mark(state, checkpoint)
+    _start_deletes(state)
+
+
+def delete_ended(state: State, checkpoint: Checkpoint, error: str | None) -> None:
+    state.deleting.discard(checkpoint.key)
+    if error is None:
+        state.catalog.remove(checkpoint)
+    else:
+        state.undeletable.add(checkpoint.key)
+        state.warn(f"an old checkpoint could not be deleted, and will be after the next save: {error}")
+    _start_deletes(state)
+
+
+def _start_deletes(state: State) -> None:
+    if state.lease_lost is not None:
+        return
+    excluded = state.deleting | state.undeletable
+    if (save := state.attempt.save) is not None:
+        excluded.add(save.checkpoint.key)
+    for checkpoint in state.catalog.unwanted():
+        if checkpoint.key not in excluded and len(state.deleting) < _MOST_DELETES_AT_ONCE:
+            state.deleting.add(checkpoint.key)
+            state.emit(Delete(checkpoint))

@@ -1,0 +1,152 @@
+"""What the controller asks the runner to do. The runner starts effects in order, and waits for none."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from grug.checkpoint.catalog import Checkpoint
+from grug.config.resolved import Resolved
+from grug.errors import GrugError
+from grug.protocol import Envelope, Metrics
+
+# The backend
+
+
+@dataclass(frozen=True)
+class Send:
+    envelope: Envelope
+
+
+@dataclass(frozen=True)
+class ReopenBackend:
+    """Replace a backend that has reported itself lost."""
+
+
+@dataclass(frozen=True)
+class CloseBackend:
+    """Give the nodes back."""
+
+
+# Storage. Each of these is answered by one event: the one that it names, or `StorageFailed`.
+
+
+@dataclass(frozen=True)
+class OpenAttempt:
+    """Store a step to leave out, if there is one, and claim the next attempt's number. Gives `AttemptOpened`."""
+
+    skip: int | None
+
+
+@dataclass(frozen=True)
+class StoreEnvironments:
+    """Gives `EnvironmentsStored`."""
+
+    attempt: int
+    workers: Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Make the records so far durable, and then the checkpoint's commit record. Gives `Committed`."""
+
+    checkpoint: Checkpoint
+    world_size: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Delete:
+    """Gives `Deleted`."""
+
+    checkpoint: Checkpoint
+
+
+@dataclass(frozen=True)
+class MarkDamaged:
+    """Gives `DamageMarked`."""
+
+    checkpoint: Checkpoint
+
+
+@dataclass(frozen=True)
+class StoreStacks:
+    """Gives `StacksStored`."""
+
+    attempt: int
+    text: str
+
+
+@dataclass(frozen=True)
+class StoreChange:
+    """Check the overrides of a `grug set` against `resolved`, and store the result. Gives `ChangeStored`."""
+
+    resolved: Resolved
+    overrides: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class FindMarkers:
+    """Look at `watch.checkpoints` now that the attempt's workers are gone. Gives `MarkersFound`."""
+
+    attempt: int
+
+
+# The run's history, and its users
+
+
+@dataclass(frozen=True)
+class Record:
+    """Add an event to the run's history."""
+
+    attempt: int
+    kind: str
+    fields: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Answer the request with this key."""
+
+    key: str
+    fields: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Say:
+    text: str
+
+
+@dataclass(frozen=True)
+class Warn:
+    text: str
+
+
+@dataclass(frozen=True)
+class ShowOutput:
+    rank: int
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
+class ShowStep:
+    step: int
+    seconds: float
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The last effect of a launch."""
+
+    state: str
+    """`finished`, `stopped` or `failed`."""
+    step: int
+    result: str | GrugError | KeyboardInterrupt
+    """The line to end with, or what to raise."""
+
+
+BackendEffect = Send | ReopenBackend | CloseBackend
+StorageEffect = (
+    OpenAttempt | StoreEnvironments | Commit | Delete | MarkDamaged | StoreStacks | StoreChange | FindMarkers
+)
+Effect = BackendEffect | StorageEffect | Record | Answer | Say | Warn | ShowOutput | ShowStep | Finish

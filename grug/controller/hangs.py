@@ -1,0 +1,184 @@
+"""The deadlines of a gang that reports its steps.
+
+Ranks wait for each other, so while one has a reason to be slow, none is held to the step deadline. The reason has a
+deadline of its own. Timers with the same limit sit in one queue, oldest first, so a check looks only at the heads.
+"""
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+from enum import Enum
+
+from grug.config.sections.faults import FaultsConfig
+from grug.config.units import Duration
+from grug.protocol import Busy
+
+
+class _Stage(Enum):
+    START = "starting and the first step"
+    STEP = "the step"
+    EXIT = "exiting"
+
+
+@dataclass(frozen=True)
+class Overdue:
+    what: str
+    ranks: frozenset[int] = frozenset()
+    """The ranks that it concerns, if not all."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Activity:
+    """One compile or one `worker.phase` of one rank."""
+
+    rank: int
+    kind: str
+    name: str
+    limit: float
+    since: float
+
+
+@dataclass(slots=True)
+class _Watched:
+    """One running rank."""
+
+    activities: list[_Activity]
+    quiet: "OrderedDict[int, float]"
+    """The queue of its stage."""
+    step: int = 0
+    awaited_save: int | None = None
+
+
+class Watchdog:
+    def __init__(self, faults: FaultsConfig, world_size: int, now: float) -> None:
+        self._faults = faults
+        self._excused_at = self._woke_at = self._save_ended_at = now
+        self._gang_is_stepping = False
+        # By stage: when each rank last made progress. A rank that waits for a save is in `_save_waits` instead.
+        self._starting = OrderedDict.fromkeys(range(world_size), now)
+        self._stepping = OrderedDict[int, float]()
+        self._exiting = OrderedDict[int, float]()
+        self._save_waits = OrderedDict[int, float]()
+        self._ranks = {rank: _Watched([], self._starting) for rank in range(world_size)}
+        self._activities: dict[float, OrderedDict[_Activity, None]] = {}
+        # How many ranks are at each step, and how many wait for the save of each.
+        self._steps = Counter({0: world_size})
+        self._awaited_saves = Counter[int]()
+
+    def stepped(self, rank: int, step: int, now: float) -> None:
+        if (watched := self._ranks.get(rank)) is not None:
+            _decrement(self._steps, watched.step)
+            self._steps[step] += 1
+            watched.step = step
+            self._progress(rank, watched, self._stepping, now)
+
+    def left(self, rank: int, now: float) -> None:
+        """The rank's loop is over, and it has only to exit."""
+        if (watched := self._ranks.get(rank)) is not None:
+            self._progress(rank, watched, self._exiting, now)
+
+    def gang_stepped(self, now: float) -> None:
+        """A watched command has printed a step. Often only one rank prints, so it counts for all."""
+        self._excused_at, self._gang_is_stepping = now, True
+
+    def busy(self, rank: int, message: Busy, now: float) -> None:
+        if (watched := self._ranks.get(rank)) is None:
+            return
+        if message.ended:
+            self._excused_at = now
+        if message.kind == "save":
+            self._progress(rank, watched, watched.quiet, now)
+            if not message.ended:
+                del watched.quiet[rank]
+                self._save_waits[rank], watched.awaited_save = now, message.step
+                self._awaited_saves[message.step] += 1
+        elif message.ended:
+            matching = [each for each in watched.activities if (each.kind, each.name) == (message.kind, message.name)]
+            if matching:
+                self._end_activity(watched, matching[-1])
+        else:
+            limit = message.seconds if message.kind == "phase" else self._faults.start_timeout
+            activity = _Activity(rank, message.kind, message.name, limit, now)
+            watched.activities.append(activity)
+            self._activities.setdefault(limit, OrderedDict())[activity] = None
+
+    def save_ended(self, now: float) -> None:
+        self._save_ended_at = now
+
+    def forget(self, rank: int) -> None:
+        """The rank is gone."""
+        if (watched := self._ranks.pop(rank, None)) is not None:
+            self._end_save_wait(rank, watched)
+            watched.quiet.pop(rank, None)
+            _decrement(self._steps, watched.step)
+            for activity in list(watched.activities):
+                self._end_activity(watched, activity)
+
+    def restart_deadlines(self, now: float) -> None:
+        """For when the silence so far says nothing about the ranks."""
+        self._excused_at = self._woke_at = now
+
+    def overdue(self, save: tuple[int, float] | None, now: float) -> Overdue | None:
+        """`save` is the step and the start time of the save under way."""
+        return self._overdue_save(save, now) or self._overdue_activity(now) or self._overdue_progress(now)
+
+    def _overdue_save(self, save: tuple[int, float] | None, now: float) -> Overdue | None:
+        if save is None and self._save_waits:
+            # A rank can wait with no save under way only if it is stuck, or has missed the end of the last one.
+            save = min(self._awaited_saves), max(next(iter(self._save_waits.values())), self._save_ended_at)
+        limit = self._faults.save_timeout
+        if save is not None and now - max(save[1], self._woke_at) > limit:
+            return Overdue(f"the save of step {save[0]} did not end within faults.save_timeout={limit.text()}")
+        return None
+
+    def _overdue_activity(self, now: float) -> Overdue | None:
+        for limit, queue in self._activities.items():
+            oldest = next(iter(queue))
+            if now - max(oldest.since, self._woke_at) > limit:
+                if oldest.kind == "phase":
+                    what = f"the phase {oldest.name!r} took longer than its timeout of {Duration(limit).text()}"
+                else:
+                    what = f"a compile took longer than faults.start_timeout={Duration(limit).text()}"
+                alike = (each for queue in self._activities.values() for each in queue if each.kind == oldest.kind)
+                return Overdue(what, frozenset(each.rank for each in alike))
+        return None
+
+    def _overdue_progress(self, now: float) -> Overdue | None:
+        # Waiting for a save does not explain a rank that has not even reached the step of that save.
+        if self._activities or (self._awaited_saves and min(self._awaited_saves) <= min(self._steps)):
+            self._excused_at = now
+            return None
+        first_stage = _Stage.STEP if self._gang_is_stepping else _Stage.START
+        for stage, quiet in (
+            (first_stage, self._starting),
+            (_Stage.STEP, self._stepping),
+            (_Stage.EXIT, self._exiting),
+        ):
+            name = "start_timeout" if stage is _Stage.START else "step_timeout"
+            limit: Duration = getattr(self._faults, name)
+            if quiet and now - max(next(iter(quiet.values())), self._excused_at) > limit:
+                return Overdue(f"{stage.value} took longer than faults.{name}={limit.text()}")
+        return None
+
+    def _progress(self, rank: int, watched: _Watched, queue: "OrderedDict[int, float]", now: float) -> None:
+        self._end_save_wait(rank, watched)
+        watched.quiet.pop(rank, None)
+        watched.quiet, queue[rank] = queue, now
+
+    def _end_save_wait(self, rank: int, watched: _Watched) -> None:
+        if watched.awaited_save is not None:
+            _decrement(self._awaited_saves, watched.awaited_save)
+            del self._save_waits[rank]
+            watched.awaited_save = None
+
+    def _end_activity(self, watched: _Watched, activity: _Activity) -> None:
+        watched.activities.remove(activity)
+        del self._activities[activity.limit][activity]
+        if not self._activities[activity.limit]:
+            del self._activities[activity.limit]
+
+
+def _decrement(counts: Counter[int], key: int) -> None:
+    if counts[key] > 1:
+        counts[key] -= 1
+    else:
+        del counts[key]

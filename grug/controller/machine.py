@@ -1,0 +1,229 @@
+"""The controller's entry point, and the phases of a launch that lie between and after its attempts."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from grug.controller import attempt, checkpoints, effects, events, messages, requests, restarts
+from grug.controller.effects import Effect
+from grug.controller.events import Event
+from grug.controller.failures import Failure
+from grug.controller.restarts import Outcome, RestartBudget
+from grug.controller.state import Phase, State, Verdict
+from grug.controller.status import run_step
+from grug.errors import GrugError, RunFailed
+from grug.protocol import Envelope
+
+# Ticks come several times a second, so a gap this long means that the launcher was suspended.
+_SUSPENDED_SECONDS = 10.0
+_STORAGE_RETRY_SECONDS = 2.0
+# A store takes up to about this long to give up on a request, and its error says more than a missed deadline.
+_STORAGE_ERROR_SECONDS = 30.0
+_BRIEF_CLOSING_SECONDS = 5.0
+
+
+def handle(state: State, event: Event, now: float) -> list[Effect]:
+    """Apply one event to `state`, and return what is to be done. `now` is in seconds, and never goes back."""
+    if now - state.now > _SUSPENDED_SECONDS:
+        state.phase_began += now - state.now
+        state.attempt.watchdog.restart_deadlines(now)
+    state.now = now
+    if isinstance(event, Envelope):
+        messages.receive(state, event)
+    else:
+        _apply(state, event)
+    while (phase := state.phase) is not Phase.ENDED:
+        if state.change is not None:
+            requests.advance_change(state)
+        if state.held_requests:
+            requests.take_held(state)
+        _PHASES[phase](state)
+        if state.phase is phase:
+            break
+    emitted, state.effects = state.effects, []
+    return emitted
+
+
+def _apply(state: State, event: Event) -> None:
+    match event:
+        case events.Tick():
+            requests.check_time_limit(state)
+            attempt.tick(state)
+        case events.Signal(name):
+            requests.signalled(state, name)
+        case events.LeaseLost(message):
+            state.lease_lost = message
+        case events.SaveRequest() | events.StopRequest() | events.SetRequest() | events.UnknownRequest():
+            state.held_requests.append(event)
+        case events.AttemptOpened(number) if state.phase is Phase.OPENING:
+            if state.next_skip is not None:
+                state.skipped.add(state.next_skip)
+            attempt.begin(state, number)
+        case events.EnvironmentsStored(number):
+            attempt.environments_stored(state, number, None)
+        case events.Committed():
+            checkpoints.save_ended(state, None)
+        case events.Deleted(checkpoint):
+            checkpoints.delete_ended(state, checkpoint, None)
+        case events.DamageMarked(checkpoint):
+            checkpoints.mark_ended(state, checkpoint, None)
+        case events.StacksStored(number, path) if number == state.attempt.number:
+            state.attempt.stacks_path = path
+            state.attempt.awaited_storage.discard(effects.StoreStacks)
+        case events.ChangeStored():
+            requests.change_stored(state, event)
+        case events.MarkersFound(markers, number):
+            state.set_markers(markers)
+            if number == state.attempt.number:
+                state.attempt.awaited_storage.discard(effects.FindMarkers)
+        case events.StorageFailed():
+            _storage_failed(state, event)
+
+
+def _storage_failed(state: State, event: events.StorageFailed) -> None:
+    match effect := event.effect:
+        case effects.OpenAttempt() if state.phase is Phase.OPENING and state.lease_lost is None:
+            # Retry until storage is back, because the outage may be what ended the last attempt.
+            if state.restarted and state.phase_seconds <= state.config.faults.start_timeout:
+                state.warn(f"waiting for storage before the restart: {event.message}")
+                state.timer = state.now + _STORAGE_RETRY_SECONDS
+            else:
+                _fail_to_open(state, event.message)
+        case effects.StoreEnvironments(number):
+            attempt.environments_stored(state, number, event.message)
+        case effects.Commit():
+            checkpoints.save_ended(state, event.message)
+        case effects.Delete(checkpoint):
+            checkpoints.delete_ended(state, checkpoint, event.message)
+        case effects.MarkDamaged(checkpoint):
+            checkpoints.mark_ended(state, checkpoint, event.message)
+        case effects.StoreChange():
+            requests.change_failed(state, event.message, event.refused)
+        case effects.StoreStacks(number) | effects.FindMarkers(number):
+            what = (
+                "the ranks' stacks are not stored" if isinstance(effect, effects.StoreStacks) else "watch.checkpoints"
+            )
+            state.warn(f"{what}: {event.message}")
+            if number == state.attempt.number:
+                state.attempt.awaited_storage.discard(type(effect))
+
+
+# Between attempts
+
+
+def _new(state: State) -> None:
+    for checkpoint in state.catalog:
+        if checkpoint.damage is not None:
+            checkpoints.mark_damaged(state, checkpoint)
+    _open_attempt(state, None)
+
+
+def _open_attempt(state: State, skip: int | None) -> None:
+    state.enter(Phase.OPENING)
+    state.next_skip, state.timer = skip, state.now
+
+
+def _opening(state: State) -> None:
+    limit = state.config.faults.start_timeout
+    if state.lease_lost is not None:
+        _conclude(state, Outcome("failed", Failure("error", state.lease_lost, final=True)))
+    elif state.stop.reason is not None:
+        state.say(f"{state.stop.reason}: no workers are running")
+        _conclude(state, Outcome("stopped"))
+    elif state.phase_seconds > limit + _STORAGE_ERROR_SECONDS:
+        _fail_to_open(state, f"it did not answer within faults.start_timeout={limit.text()}.")
+    elif state.now >= state.timer:
+        state.timer = math.inf
+        state.emit(effects.OpenAttempt(state.next_skip))
+
+
+def _fail_to_open(state: State, reason: str) -> None:
+    failure = Failure("error" if state.restarted else "launch", f"run.dir cannot be used: {reason}")
+    _conclude(state, Outcome("failed", failure))
+
+
+def _settling(state: State) -> None:
+    if (outcome := attempt.settled_outcome(state)) is None:
+        return
+    failure = outcome.failure
+    state.last_failure = failure or state.last_failure
+    state.record("ended", state=outcome.state, failure=failure and failure.to_json())
+    checkpoints.attempt_ended(state, failure)
+    if outcome.state in ("finished", "stopped") or state.stop.reason is not None:
+        _conclude(state, outcome)
+        return
+    before, saved = state.attempt.saved_before, state.saved_step
+    if saved is not None and (before is None or saved > before):
+        state.budget = RestartBudget()
+    seconds = state.now - state.attempt.began
+    decision = restarts.decide(outcome, state.budget, state.config.faults, skips=len(state.skipped), seconds=seconds)
+    if not decision.restart:
+        _conclude(state, replace(outcome, state="failed"), decision.reason)
+        return
+    if failure is not None:
+        state.say(failure.describe())
+    state.say(f"restarting {decision.reason}")
+    state.budget, state.restarted = decision.budget, True
+    _open_attempt(state, decision.skip)
+
+
+# After the last attempt
+
+
+def _conclude(state: State, outcome: Outcome, reason: str = "") -> None:
+    state.verdict, state.last_failure = Verdict(outcome, reason), outcome.failure or state.last_failure
+    state.enter(Phase.CLOSING)
+    state.timer = state.now + _BRIEF_CLOSING_SECONDS
+    state.emit(effects.CloseBackend())
+
+
+def _closing(state: State) -> None:
+    """Wait for storage, since no later launch may come to finish a delete. A run that is told to stop waits little."""
+    limit = state.config.faults.save_timeout if state.stop.reason is None else _BRIEF_CLOSING_SECONDS
+    busy = state.deleting or state.marking or state.change is not None
+    if busy and state.phase_seconds < limit and not state.stop.at_once:
+        if state.now >= state.timer:
+            state.timer = math.inf
+            state.say("the workers are gone; waiting for storage to delete old checkpoints. Ctrl-C leaves them")
+        return
+    if state.deleting:
+        state.warn("old checkpoints are not yet deleted. This run's next save deletes them.")
+    assert state.verdict is not None
+    run_state = state.verdict.outcome.state
+    state.enter(Phase.ENDED)
+    requests.answer_all(state, run_state)
+    state.emit(effects.Finish(run_state, run_step(state), _result(state, state.verdict)))
+
+
+def _result(state: State, verdict: Verdict) -> str | GrugError | KeyboardInterrupt:
+    failure = verdict.outcome.failure
+    if verdict.outcome.state == "failed":
+        return failure.as_error(verdict.reason) if failure else RunFailed(verdict.reason)
+    if state.stop.at_once:
+        return KeyboardInterrupt()
+    if verdict.outcome.state == "finished":
+        if failure is not None:
+            state.warn(f"training had finished and was saved when {failure.describe()}")
+        return "finished" if state.attempt.step is None else f"finished at step {run_step(state)}"
+    if state.saved_step is None:
+        return RunFailed(f"stopped ({state.stop.reason}), with no checkpoint that grug knows of.")
+    return f"stopped with a checkpoint of step {state.saved_step}. To go on: grug resume {state.launch.run_dir}"
+
+
+_PHASES: dict[Phase, Callable[[State], None]] = {
+    Phase.NEW: _new,
+    Phase.OPENING: _opening,
+    Phase.PLACING: attempt.placing,
+    Phase.RESERVING: attempt.reserving,
+    Phase.PREPARING: attempt.preparing,
+    Phase.RECORDING: attempt.recording,
+    Phase.STARTING: attempt.starting,
+    Phase.TRAINING: attempt.training,
+    Phase.STOPPING: attempt.stopping,
+    Phase.DIAGNOSING: attempt.diagnosing,
+    Phase.AWAITING_CAUSE: attempt.awaiting_cause,
+    Phase.SALVAGING: attempt.salvaging,
+    Phase.KILLING: attempt.killing,
+    Phase.SETTLING: _settling,
+    Phase.CLOSING: _closing,
+}

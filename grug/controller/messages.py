@@ -1,0 +1,210 @@
+"""What each message from the backend, a supervisor or a worker does to the state. Phases change elsewhere."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from grug import protocol
+from grug.controller import checkpoints, failures, requests
+from grug.controller.effects import ShowOutput, ShowStep
+from grug.controller.failures import Failure
+from grug.controller.hangs import Watchdog
+from grug.controller.state import WITHOUT_ATTEMPT, Kind, Phase, State
+from grug.controller.strategies import strategy
+from grug.controller.topology import Rank, assign_ranks
+from grug.text import allocator_text, ranks_text
+
+
+def receive(state: State, envelope: protocol.Envelope) -> None:
+    number, index, message = envelope
+    attempt = state.attempt
+    if index == protocol.EVERY_RANK and isinstance(message, protocol.Lost):
+        state.backend_lost = True
+    if state.phase in WITHOUT_ATTEMPT or number not in (attempt.number, protocol.EVERY_ATTEMPT):
+        return
+    if index == protocol.EVERY_RANK:
+        _from_backend(state, message)
+    elif index < len(attempt.ranks):
+        _from_worker(state, attempt.ranks[index], message)
+
+
+def fail_rank(state: State, rank: Rank, failure: Failure) -> None:
+    attempt = state.attempt
+    # A rank's exit adds nothing to the error that it reported itself.
+    if rank.rank in attempt.failed or _is_killing_healthy_gang(state):
+        return
+    attempt.failed.add(rank.rank)
+    checkpoints.rank_failed(state, rank.rank)
+    step = failure.step
+    if step is None and attempt.restore.done and rank.rank not in attempt.left:
+        step = state.step_after(max(rank.step, attempt.resumed_from or 0))
+    elif step is None and attempt.printed_step is not None:
+        step = attempt.printed_step + 1
+    attempt.add_failure(replace(failure, rank=rank.rank, host=rank.node_name, step=step))
+
+
+def _is_killing_healthy_gang(state: State) -> bool:
+    """Ranks that fail then have only seen their peers being killed."""
+    return state.attempt.cause is None and state.phase in (Phase.KILLING, Phase.SETTLING)
+
+
+def _from_backend(state: State, message: protocol.Message) -> None:
+    attempt = state.attempt
+    match message:
+        case protocol.Waiting(reason):
+            state.say(reason)
+        case protocol.Placed(nodes, warnings) if state.phase is Phase.PLACING:
+            attempt.ranks = assign_ranks(state.config.cluster, nodes)
+            attempt.watchdog = Watchdog(state.config.faults, len(attempt.ranks), state.now)
+            for warning in warnings:
+                state.warn(warning)
+        case protocol.Preempted(reason):
+            attempt.preemption = attempt.preemption or reason
+        case protocol.Failed(kind, text, final):
+            attempt.add_failure(Failure(kind, text, final=final))
+        case protocol.Lost(reason):
+            if not _is_killing_healthy_gang(state):
+                attempt.add_failure(Failure("killed" if attempt.ranks else "launch", reason))
+            for rank in attempt.running_ranks():
+                _mark_gone(state, rank)
+
+
+def _from_worker(state: State, rank: Rank, message: protocol.Message) -> None:
+    attempt = state.attempt
+    match message:
+        case protocol.StepDone():
+            _step_done(state, rank, message)
+        case protocol.Busy():
+            attempt.watchdog.busy(rank.rank, message, state.now)
+        case protocol.Join():
+            rank.joined, attempt.kind = True, Kind.WORKER
+        case protocol.WantCheckpoint(damage) if state.phase not in (Phase.KILLING, Phase.SETTLING):
+            checkpoints.want_checkpoint(state, rank.rank, damage)
+        case protocol.Ready():
+            attempt.in_loop.add(rank.rank)
+        case protocol.Position(step):
+            _position(state, rank, step)
+        case protocol.SaveStarted(step):
+            checkpoints.save_started(state, rank.rank, step)
+        case protocol.ShareSaved():
+            rank.save_seconds.add(message.total_seconds - message.queued_seconds)
+            checkpoints.share_saved(state, rank.rank, message)
+        case protocol.Cadence(settings):
+            requests.cadence_read_back(state, rank, settings)
+        case protocol.Leaving(step):
+            attempt.left.add(rank.rank)
+            attempt.in_loop.discard(rank.rank)
+            attempt.watchdog.left(rank.rank, state.now)
+            _position(state, rank, step)
+            checkpoints.rank_left(state, rank.rank)
+            requests.rank_done(state, rank)
+        case protocol.Notice(warning):
+            state.warn(warning)
+        case protocol.Failed(kind, text, final, step):
+            fail_rank(state, rank, Failure(kind, text, step=step, final=final, in_step=step is not None))
+        case _:
+            _from_supervisor(state, rank, message)
+
+
+def _from_supervisor(state: State, rank: Rank, message: protocol.Message) -> None:
+    attempt = state.attempt
+    match message:
+        case protocol.Usage(rss_bytes):
+            rank.usage = message
+            attempt.memory.highest[rank.rank] = max(rss_bytes, attempt.memory.highest.get(rank.rank, 0))
+        case protocol.Output(lines):
+            state.emit(ShowOutput(rank.rank, lines))
+        case protocol.StepSeen():
+            _step_printed(state, rank, message)
+        case protocol.PortReserved(port):
+            attempt.port = port
+        case protocol.Prepared():
+            attempt.prepared[rank.rank] = message
+        case protocol.Running():
+            _running(state, rank, message)
+        case protocol.Stacks():
+            attempt.stacks[rank.rank] = message
+        case protocol.Preempted(reason):
+            _preempted(state, rank, reason)
+        case protocol.Lost(reason) if rank.rank not in attempt.gone:
+            _mark_gone(state, rank)
+            fail_rank(state, rank, failures.from_loss(reason))
+        case protocol.Exited() if rank.rank not in attempt.gone:
+            _mark_gone(state, rank)
+            _exited(state, rank, message)
+
+
+def _step_done(state: State, rank: Rank, done: protocol.StepDone) -> None:
+    attempt = state.attempt
+    if rank.step:
+        rank.own_seconds.add(done.gap_seconds + done.seconds - done.waited_seconds)
+    else:
+        # The first step compiles, so its time is left out. It also shows that the rank is in its loop.
+        attempt.in_loop.add(rank.rank)
+    rank.step = done.step
+    attempt.highest_step = max(done.step, attempt.highest_step or 0)
+    attempt.watchdog.stepped(rank.rank, done.step, state.now)
+    if rank.rank == 0:
+        _record_step(state, done.step, done.seconds, done.metrics, done.gap_seconds)
+
+
+def _step_printed(state: State, rank: Rank, seen: protocol.StepSeen) -> None:
+    attempt = state.attempt
+    rank.step = seen.step
+    if attempt.printed_step is None:
+        attempt.resumed_from = attempt.marked_step
+        state.record("began", resumed_from=attempt.marked_step, first_step=seen.step)
+    if attempt.printed_step is None or seen.step > attempt.printed_step:
+        attempt.printed_step = attempt.highest_step = seen.step
+        attempt.compiling_since = None
+        attempt.watchdog.gang_stepped(state.now)
+        _record_step(state, seen.step, seen.seconds, seen.metrics, 0.0)
+
+
+def _record_step(state: State, step: int, seconds: float, metrics: protocol.Metrics, gap_seconds: float) -> None:
+    state.attempt.metrics, state.attempt.step_seconds = metrics, seconds
+    state.record("step", step=step, seconds=seconds, gap_seconds=round(gap_seconds, 6), metrics=metrics)
+    state.emit(ShowStep(step, seconds, metrics))
+
+
+def _position(state: State, rank: Rank, step: int) -> None:
+    if (order := state.attempt.barrier.add_position(rank.rank, step, len(state.attempt.ranks))) is not None:
+        state.send(order)
+
+
+def _running(state: State, rank: Rank, running: protocol.Running) -> None:
+    attempt = state.attempt
+    rank.pid, rank.allocator = running.pid, running.allocator
+    requests.allocator_read_back(state, rank)
+    if running.allocator is None or rank.rank in attempt.proven:
+        return
+    attempt.proven.add(rank.rank)
+    if len(attempt.proven) == len(attempt.ranks):
+        groups = defaultdict(list)
+        for each in attempt.ranks:
+            groups[allocator_text(each.allocator)].append(each.rank)
+        for text, ranks in groups.items():
+            state.say(f"read back inside {ranks_text(ranks)}: {text}")
+
+
+def _preempted(state: State, rank: Rank, reason: str) -> None:
+    state.attempt.preemption = state.attempt.preemption or f"rank {rank.rank} on {rank.node_name} {reason}"
+
+
+def _mark_gone(state: State, rank: Rank) -> None:
+    state.attempt.gone.add(rank.rank)
+    state.attempt.watchdog.forget(rank.rank)
+    checkpoints.rank_gone(state, rank.rank)
+    requests.rank_done(state, rank)
+
+
+def _exited(state: State, rank: Rank, exited: protocol.Exited) -> None:
+    attempt = state.attempt
+    rank.last_lines = exited.last_lines
+    stopped_as_told = rank.rank in attempt.left and attempt.barrier.stop_step is not None
+    if exited.returncode is None or attempt.terminated_at is not None or stopped_as_told:
+        return
+    if exited.returncode in failures.DIED_OF_SIGTERM:
+        _preempted(state, rank, "was ended by SIGTERM")
+    failure = failures.from_exit(exited) if exited.returncode else strategy(state).clean_exit_failure(state, rank.rank)
+    if failure is not None:
+        fail_rank(state, rank, failure)

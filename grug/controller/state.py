@@ -1,0 +1,339 @@
+"""All that the controller remembers. `State` lasts for a launch, and `Attempt` for one start of the gang."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from grug.checkpoint.catalog import Catalog, Checkpoint
+from grug.config.resolved import Resolved
+from grug.config.schema import LaunchConfig
+from grug.controller.effects import Effect, Record, Say, Send, Warn
+from grug.controller.events import Request, SetRequest, SettingChange, StopRequest
+from grug.controller.failures import Failure
+from grug.controller.hangs import Overdue, Watchdog
+from grug.controller.restarts import Outcome, RestartBudget
+from grug.controller.step_barrier import StepBarrier
+from grug.controller.topology import Rank
+from grug.protocol import EVERY_RANK, Envelope, Message, Metrics, Prepared, ShareSaved, Stacks
+
+
+class Phase(Enum):
+    """A launch is in one of these at a time. docs/architecture.md gives the transitions and the deadlines."""
+
+    NEW = auto()
+    OPENING = auto()
+    """The next attempt gets its number in the run directory."""
+    PLACING = auto()
+    """The backend finds nodes."""
+    RESERVING = auto()
+    """Rank 0's supervisor reserves the coordinator's port."""
+    PREPARING = auto()
+    """Each supervisor works out and proves its worker's environment."""
+    RECORDING = auto()
+    """Those environments are stored. No worker starts before that."""
+    STARTING = auto()
+    """The workers start, and restore a checkpoint."""
+    TRAINING = auto()
+    STOPPING = auto()
+    """The workers get their chance to save, for a stop or a preemption."""
+    DIAGNOSING = auto()
+    """A deadline has passed, and the ranks' stacks are being collected."""
+    AWAITING_CAUSE = auto()
+    """Ranks have lost a peer, and the peer's own failure is not known yet."""
+    SALVAGING = auto()
+    """A rank has failed, and the save under way may still get all its shares."""
+    KILLING = auto()
+    SETTLING = auto()
+    """The workers are gone, and what the attempt began in storage comes to an end."""
+    CLOSING = auto()
+    """The run has its verdict, and the last old checkpoints are being deleted."""
+    ENDED = auto()
+
+
+SETTING_UP = (Phase.RESERVING, Phase.PREPARING, Phase.RECORDING)
+RUNNING = (Phase.STARTING, Phase.TRAINING, Phase.STOPPING)
+ENDING = (Phase.DIAGNOSING, Phase.AWAITING_CAUSE, Phase.SALVAGING, Phase.KILLING, Phase.SETTLING)
+WITHOUT_ATTEMPT = (Phase.NEW, Phase.OPENING, Phase.CLOSING, Phase.ENDED)
+
+
+class Kind(Enum):
+    """What the workers run. It selects a strategy."""
+
+    WORKER = auto()
+    COMMAND = auto()
+
+
+@dataclass(frozen=True)
+class InitSource:
+    """The checkpoint of another run that `run.init_from` names."""
+
+    run_dir: str
+    key: str
+
+    @property
+    def path(self) -> str:
+        return f"{self.run_dir.rstrip('/')}/{self.key}"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What is known before the first event, and never changes."""
+
+    run_id: str
+    run_dir: str
+    number: int = 1
+    """The number of this launcher's lease."""
+    earlier_attempts: int = 0
+    total_steps: int | None = None
+    source: InitSource | None = None
+    node_env: dict[str, str] | None = field(default=None, repr=False)
+    """The node's own environment, when the workers run on the launcher's machine."""
+    unused_warning: str | None = None
+    """Names the settings that a command will never see unless it is a grug.Worker."""
+
+
+@dataclass
+class Restore:
+    """The ranks' search for a checkpoint that all of them can read."""
+
+    offered: Checkpoint | InitSource | None = None
+    answered: set[int] = field(default_factory=set)
+    damage: str | None = None
+    done: bool = False
+
+
+@dataclass
+class Save:
+    """The save under way. A rank begins none until its last has ended, so there is at most one."""
+
+    checkpoint: Checkpoint
+    began: float
+    started: set[int] = field(default_factory=set)
+    shares: dict[int, ShareSaved] = field(default_factory=dict)
+    doomed: bool = False
+    """A share is missing that can no longer come."""
+    commit_began: float | None = None
+
+
+@dataclass
+class MemorySamples:
+    highest: dict[int, int] = field(default_factory=dict)
+    """Each rank's highest resident bytes since the last record."""
+    began: float | None = None
+    due: float = -math.inf
+
+
+@dataclass
+class Attempt:
+    number: int
+    kind: Kind
+    began: float
+    saved_before: int | None
+    """The step of the newest checkpoint when it began."""
+    marked_step: int | None
+    """The same, of the checkpoints that `watch.checkpoints` shows."""
+    watchdog: Watchdog
+    ranks: list[Rank] = field(default_factory=list)
+    """Its topology. The world size is the length of this."""
+
+    # Sets of ranks, so that "have all of them?" is a comparison of two lengths.
+    prepared: dict[int, Prepared] = field(default_factory=dict)
+    proven: set[int] = field(default_factory=set)
+    in_loop: set[int] = field(default_factory=set)
+    left: set[int] = field(default_factory=set)
+    """Their loops have ended in good order."""
+    failed: set[int] = field(default_factory=set)
+    gone: set[int] = field(default_factory=set)
+
+    port: int | None = None
+    started: bool = False
+    """The supervisors were told to start the workers."""
+    restore: Restore = field(default_factory=Restore)
+    resumed_from: int | None = None
+    barrier: StepBarrier = field(default_factory=StepBarrier)
+    save: Save | None = None
+    save_error: str | None = None
+    """Why the last save failed, if it did."""
+    highest_step: int | None = None
+    """The highest step that any rank has finished or printed."""
+    printed_step: int | None = None
+    step_seconds: float = 0.0
+    metrics: Metrics = field(default_factory=dict)
+    memory: MemorySamples = field(default_factory=MemorySamples)
+
+    cause: Failure | None = None
+    """The first failure that is not just the loss of a peer or, until one comes, the first of all."""
+    preemption: str | None = None
+    terminated_at: float | None = None
+    """When its commands were sent SIGTERM. From then on their exits are no failures."""
+    cut_short: bool = False
+    """It was ended with no further save."""
+    overdue: Overdue | None = None
+    phase_before_diagnosis: Phase = Phase.TRAINING
+    stacks: dict[int, Stacks] = field(default_factory=dict)
+    stacks_path: str | None = None
+    compiling_since: float | None = None
+    """When a watched command was first found compiling, since its last step."""
+    awaited_storage: set[type] = field(default_factory=set)
+    """The kinds of effect, besides a commit, whose results its outcome waits for."""
+
+    @property
+    def step(self) -> int | None:
+        """The last step that any rank has printed, or else that rank 0 has finished. None before training."""
+        if self.printed_step is not None:
+            return self.printed_step
+        return (self.ranks[0].step or self.resumed_from or 0) if self.restore.done else None
+
+    @property
+    def all_gone(self) -> bool:
+        return len(self.gone) == len(self.ranks)
+
+    @property
+    def all_left(self) -> bool:
+        return len(self.left) == len(self.ranks)
+
+    @property
+    def is_committing(self) -> bool:
+        return self.save is not None and self.save.commit_began is not None
+
+    def running_ranks(self) -> list[Rank]:
+        return [rank for rank in self.ranks if rank.rank not in self.gone]
+
+    def add_failure(self, failure: Failure) -> None:
+        if self.cause is None or (self.cause.is_symptom and not failure.is_symptom):
+            self.cause = failure
+
+
+@dataclass
+class Stop:
+    """Why and how the launch is to end early."""
+
+    reason: str | None = None
+    by_keyboard: bool = False
+    forced: bool = False
+    """Workers do not save, and other commands get little time."""
+    at_once: bool = False
+    requests: list[StopRequest] = field(default_factory=list)
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.forced or self.at_once
+
+
+@dataclass
+class LiveChange:
+    """The `grug set` under way: it is stored, then sent to the ranks, and then read back by each."""
+
+    request: SetRequest
+    stored: list[SettingChange] | None = None
+    sent_at: float | None = None
+    decay: dict[str, Any] = field(default_factory=dict)
+    cadence: dict[str, Any] = field(default_factory=dict)
+    owing_decay: set[int] = field(default_factory=set)
+    owing_cadence: set[int] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    reason: str = ""
+    """Why there is no restart."""
+
+
+class State:
+    """`machine.handle` changes it in place, since a copy for each event would cost as much as the gang is large."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        resolved: Resolved,
+        now: float,
+        *,
+        checkpoints: Iterable[Checkpoint] = (),
+        skipped: Iterable[int] = (),
+    ) -> None:
+        self.launch = launch
+        self.resolved = resolved
+        self.launched_at = self.now = now
+        self.phase, self.phase_began = Phase.NEW, now
+        self.timer = math.inf
+        """When the present phase next does something unprompted."""
+        self.effects: list[Effect] = []
+
+        self.catalog = Catalog(checkpoints)
+        self.deleting: set[str] = set()
+        self.undeletable: set[str] = set()
+        """Deletes that have failed since the last save."""
+        self.marking: set[str] = set()
+        self.unmarked: set[str] = set()
+        """Damaged checkpoints whose mark could not be stored."""
+        self.markers: Mapping[int, str] = {}
+        self.newest_marker: int | None = None
+        self.highest_marker: int | None = None
+        """The highest step that this launch has ever seen a marker of."""
+        self.skipped = set(skipped)
+        self.next_skip: int | None = None
+        self.longest_save_seconds: float | None = None
+
+        self.attempt = self.new_attempt(launch.earlier_attempts)
+        """The present attempt or, between two, the last. Before the first it has no ranks."""
+        self.restarted = False
+        self.budget = RestartBudget()
+        self.backend_lost = False
+        self.last_failure: Failure | None = None
+        self.lease_lost: str | None = None
+        self.stop = Stop()
+        self.held_requests: list[Request] = []
+        self.change: LiveChange | None = None
+        self.verdict: Verdict | None = None
+
+    @property
+    def config(self) -> LaunchConfig:
+        return self.resolved.config
+
+    @property
+    def saved_step(self) -> int | None:
+        """The step of the newest checkpoint, grug's own or one that `watch.checkpoints` shows."""
+        return self.catalog.newest.step if self.catalog.newest else self.newest_marker
+
+    @property
+    def phase_seconds(self) -> float:
+        return self.now - self.phase_began
+
+    def enter(self, phase: Phase) -> None:
+        self.phase, self.phase_began, self.timer = phase, self.now, math.inf
+
+    def new_attempt(self, number: int) -> Attempt:
+        # A command counts as a grug.Worker from the moment that one of its ranks says so.
+        kind = Kind.WORKER if self.config.run.command is None else Kind.COMMAND
+        watchdog = Watchdog(self.config.faults, 0, self.now)
+        return Attempt(number, kind, self.now, self.saved_step, self.newest_marker, watchdog)
+
+    def set_markers(self, markers: Mapping[int, str]) -> None:
+        self.markers, self.newest_marker = markers, max(markers, default=None)
+        if self.newest_marker is not None:
+            self.highest_marker = max(self.newest_marker, self.highest_marker or 0)
+
+    def step_after(self, step: int) -> int | None:
+        """The next step to train, or None after the last."""
+        return next((each for each in range(step + 1, self.config.run.steps + 1) if each not in self.skipped), None)
+
+    def path(self, checkpoint: Checkpoint) -> str:
+        return f"{self.launch.run_dir.rstrip('/')}/{checkpoint.key}"
+
+    def emit(self, effect: Effect) -> None:
+        self.effects.append(effect)
+
+    def send(self, message: Message, rank: int = EVERY_RANK) -> None:
+        self.emit(Send(Envelope(self.attempt.number, rank, message)))
+
+    def record(self, kind: str, **fields: Any) -> None:
+        self.emit(Record(self.attempt.number, kind, fields))
+
+    def say(self, text: str) -> None:
+        self.emit(Say(text))
+
+    def warn(self, text: str) -> None:
+        self.emit(Warn(text))

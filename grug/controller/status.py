@@ -1,0 +1,55 @@
+"""The state as `status.json` shows it. This visits every rank, so the runner asks for it about once a second."""
+
+from typing import Any
+
+from grug.controller.state import Phase, State
+from grug.controller.topology import Rank
+
+
+def run_step(state: State) -> int:
+    step = state.attempt.step
+    return (state.saved_step or 0) if step is None else step
+
+
+def run_status(state: State) -> dict[str, Any]:
+    attempt = state.attempt
+    return {
+        "state": _run_state(state),
+        "name": state.config.run.name,
+        "step": run_step(state),
+        "total_steps": state.launch.total_steps,
+        "loss": attempt.metrics.get("loss"),
+        "attempts": attempt.number,
+        "resumed_from": attempt.resumed_from,
+        "skipped_steps": sorted(state.skipped),
+        "workers": [_worker(rank) for rank in attempt.ranks],
+        "failure": state.last_failure and state.last_failure.to_json(),
+        "launch": state.launch.number,
+        "watched": [{"step": step, "path": path} for step, path in sorted(state.markers.items())],
+        "committed": [checkpoint.key for checkpoint in state.catalog if checkpoint.sound],
+    }
+
+
+def _run_state(state: State) -> str:
+    if state.phase is Phase.ENDED and state.verdict is not None:
+        return state.verdict.outcome.state
+    return "running" if state.attempt.started or state.restarted else "pending"
+
+
+def _worker(rank: Rank) -> dict[str, Any]:
+    return {
+        "rank": rank.rank,
+        "node": rank.node_rank,
+        "host": rank.node.host,
+        "address": rank.node.address,
+        "gpus": rank.gpus,
+        "pid": rank.pid,
+        "step": rank.step,
+        "rss_bytes": rank.usage.rss_bytes,
+        "peak_rss_bytes": rank.usage.peak_rss_bytes,
+        "page_faults": rank.usage.page_faults,
+        "training_page_faults": rank.usage.training_page_faults,
+        "own_step_seconds": rank.own_seconds.value,
+        "save_seconds": rank.save_seconds.value,
+        "allocator": rank.allocator,
+    }

@@ -1,0 +1,56 @@
+"""Which node holds which rank in one attempt, and what the controller knows about each rank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from grug.config.sections.cluster import ClusterConfig
+from grug.protocol import AllocatorSettings, NodeInfo, Usage
+
+
+@dataclass(slots=True)
+class Mean:
+    total: float = 0.0
+    count: int = 0
+
+    def add(self, value: float) -> None:
+        self.total += value
+        self.count += 1
+
+    @property
+    def value(self) -> float | None:
+        return round(self.total / self.count, 6) if self.count else None
+
+
+@dataclass(slots=True)
+class Rank:
+    rank: int
+    local_rank: int
+    node_rank: int
+    node: NodeInfo
+    gpus: str | None
+    pid: int | None = None
+    allocator: AllocatorSettings | None = None
+    usage: Usage = field(default_factory=lambda: Usage(0, 0, 0))
+    own_seconds: Mean = field(default_factory=Mean)
+    """The time of a step, less the wait for devices and peers."""
+    save_seconds: Mean = field(default_factory=Mean)
+    step: int = 0
+    joined: bool = False
+    """It has called `grug.Worker.start()`."""
+    last_lines: Sequence[str] = ()
+
+    @property
+    def node_name(self) -> str:
+        node = self.node
+        return node.host if node.address == "127.0.0.1" else f"{node.host} ({node.address})"
+
+
+def assign_ranks(cluster: ClusterConfig, nodes: Sequence[NodeInfo]) -> list[Rank]:
+    """Ranks fill the nodes in order, and take each node's GPUs in order. The nodes decide the world size."""
+    ranks: list[Rank] = []
+    for node_rank, node in enumerate(nodes):
+        for local_rank in range(cluster.ranks_per_node):
+            first = local_rank * cluster.devices_per_rank
+            gpus = ",".join(node.gpus[first : first + cluster.devices_per_rank])
+            ranks.append(Rank(len(ranks), local_rank, node_rank, node, gpus or None))
+    return ranks

@@ -1,1 +1,0 @@
-"""The launcher's view of one attempt: its ranks, their restore and saves, and how it ended."""

@@ -1,0 +1,64 @@
+"""Carries out the controller's storage effects. Each call blocks, so the runner gives it a thread."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from grug.checkpoint import manager
+from grug.checkpoint.watcher import CheckpointWatcher
+from grug.controller import effects, events
+from grug.errors import ConfigError, GrugError
+from grug.launcher.settings import store_change
+from grug.rundir.directory import RunDirectory
+from grug.rundir.lease import Lease, LeaseLostError
+from grug.rundir.recorder import Recorder
+
+
+@dataclass(frozen=True)
+class StorageEffects:
+    directory: RunDirectory
+    run_id: str
+    lease: Lease
+    recorder: Recorder
+    watcher: CheckpointWatcher
+
+    def perform(self, effect: effects.StorageEffect, post: Callable[[events.Event], None]) -> None:
+        """Posts exactly one result, after the news that the lease is lost if it is."""
+        try:
+            if isinstance(effect, effects.FindMarkers):
+                self.watcher.look(lambda markers: post(events.MarkersFound(markers, effect.attempt)))
+            else:
+                post(self._result(effect))
+        except GrugError as error:
+            if isinstance(error, LeaseLostError):
+                post(events.LeaseLost(str(error)))
+            post(events.StorageFailed(effect, str(error), refused=isinstance(error, ConfigError)))
+
+    def _result(self, effect: effects.StorageEffect) -> events.StorageResult:
+        directory, lease = self.directory, self.lease
+        match effect:
+            case effects.OpenAttempt(skip):
+                lease.check()
+                if skip is not None:
+                    directory.write_skip(skip)
+                return events.AttemptOpened(directory.begin_attempt(self.run_id, lease.number))
+            case effects.StoreEnvironments(attempt, workers):
+                directory.write_environments(attempt, workers)
+                return events.EnvironmentsStored(attempt)
+            case effects.Commit(checkpoint, world_size, size):
+                # A checkpoint never counts before the records of the steps that it holds.
+                self.recorder.flush_events()
+                lease.check()
+                manager.commit(directory, checkpoint, world_size=world_size, size=size)
+                return events.Committed(checkpoint)
+            case effects.Delete(checkpoint):
+                lease.check()
+                manager.delete(directory, checkpoint)
+                return events.Deleted(checkpoint)
+            case effects.MarkDamaged(checkpoint):
+                manager.mark_damaged(directory, checkpoint)
+                return events.DamageMarked(checkpoint)
+            case effects.StoreStacks(attempt, text):
+                return events.StacksStored(attempt, directory.write_stacks(attempt, text))
+            case effects.StoreChange(resolved, overrides):
+                return store_change(directory, lease, resolved, overrides)
+        raise AssertionError(effect)
