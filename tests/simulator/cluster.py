@@ -1,0 +1,131 @@
+"""The backend, its nodes and their supervisors, and the links that carry messages to and from the launcher."""
+
+from collections import defaultdict
+
+from grug import protocol
+from grug.controller import effects
+from simulator.ranks import WatchedCommand, Worker
+
+
+class Link:
+    """One direction of a connection. It keeps the order of messages, and may delay or lose them."""
+
+    def __init__(self, sim, deliver):
+        self.sim, self.deliver = sim, deliver
+        self.free_at = 0.0
+        self.drops = 0
+        """How many of the next messages are lost."""
+
+    def send(self, envelope):
+        if self.drops:
+            self.drops -= 1
+            self.sim.lost(envelope)
+        else:
+            self.free_at = max(self.free_at, self.sim.clock.now + self.sim.rng.uniform(0.001, 0.05))
+            self.sim.clock.at(self.free_at, self.deliver, envelope)
+
+    def hold(self, seconds):
+        self.free_at = max(self.free_at, self.sim.clock.now + seconds)
+
+
+class Supervisor:
+    def __init__(self, cluster, rank, node):
+        self.cluster, self.sim, self.rank, self.node = cluster, cluster.sim, rank, node
+        self.inbound, self.outbound = Link(self.sim, self.receive), Link(self.sim, self.sim.post)
+        self.alive = True
+        self.prepared = self.process = None
+
+    def send(self, attempt, message):
+        if self.alive:
+            self.outbound.send(protocol.Envelope(attempt, self.rank, message))
+
+    def receive(self, envelope):
+        attempt, _, message = envelope
+        process = self.process
+        if not self.alive:
+            return
+        match message:
+            case protocol.ReservePort():
+                self.send(attempt, protocol.PortReserved(20000))
+            case protocol.Prepare():
+                self.prepared = message
+                self.outbound.hold(self.sim.rng.uniform(0.1, 1))
+                self.send(attempt, protocol.Prepared({"rank": self.rank}, []))
+            case protocol.Start() if self.prepared is not None:
+                kind = WatchedCommand if self.sim.scenario.program == "watched" else Worker
+                gang = self.cluster.gangs[attempt]
+                self.process = gang[self.rank] = kind(self, gang, self.prepared)
+                self.process.resume()
+            case protocol.Kill():
+                self.prepared = self.process = None
+                if process is None:
+                    self.send(attempt, protocol.Exited(None, []))
+                else:
+                    self.sim.clock.after(self.sim.rng.uniform(0, 1), process.exit, None)
+            case protocol.DumpStacks() if process is not None:
+                self.send(attempt, process.stacks() if process.alive else protocol.Stacks("", False))
+            case _ if process is None or not process.alive or process.frozen:
+                pass
+            case protocol.Terminate():
+                process.sigterm()
+            case _:
+                process.receive(message)
+
+    def end(self):
+        self.alive = False
+        if self.process is not None:
+            self.process.exit("lost")
+
+
+class Cluster:
+    def __init__(self, sim):
+        self.sim = sim
+        self.supervisors = []
+        self.gangs = defaultdict(dict)
+        """The processes of each attempt, by rank."""
+        self.attempt = self.placements = 0
+        self.broken = self.lost = False
+        self._nodes = []
+
+    def start(self, effect):
+        if isinstance(effect, effects.Send):
+            self._send(effect.envelope)
+        else:
+            self.release()
+            self.lost = False
+
+    def release(self):
+        for supervisor in self.supervisors:
+            supervisor.end()
+        self.supervisors = []
+
+    def tell(self, message, rank=protocol.EVERY_RANK):
+        self.sim.post(protocol.Envelope(self.attempt, rank, message))
+
+    def _send(self, envelope):
+        if self.lost:
+            return
+        if isinstance(envelope.message, protocol.Place):
+            self.attempt = envelope.attempt
+            if envelope.message.afresh or self.broken:
+                self.release()
+            self.sim.clock.after(self.sim.rng.uniform(0.1, 3), self._place, envelope.attempt)
+        elif envelope.rank == protocol.EVERY_RANK:
+            for supervisor in self.supervisors:
+                supervisor.inbound.send(envelope)
+        else:
+            self.supervisors[envelope.rank].inbound.send(envelope)
+
+    def _place(self, attempt):
+        if self.lost or attempt != self.attempt:
+            return
+        scenario = self.sim.scenario
+        if self.broken or not self.supervisors:
+            self.release()
+            count = scenario.nodes[min(self.placements, len(scenario.nodes) - 1)]
+            self.placements, self.broken = self.placements + 1, False
+            self._nodes = [protocol.NodeInfo(f"node-{self.placements}-{n}", f"10.0.0.{n}") for n in range(count)]
+            self.supervisors = [
+                Supervisor(self, rank, rank // scenario.ranks_per_node) for rank in range(count * scenario.ranks_per_node)
+            ]
+        self.tell(protocol.Placed(self._nodes))

@@ -1,0 +1,110 @@
+"""What one simulation is made of, and how a seed chooses it."""
+
+import math
+import random
+from dataclasses import dataclass, field
+
+from grug import CheckpointConfig, Duration, FaultsConfig
+
+DEADLINES = {"start_timeout": Duration(40), "step_timeout": Duration(12), "save_timeout": Duration(25)}
+
+# Each of these has one rank or node at fault.
+CULPABLE = ("kill", "crash", "hang", "freeze", "lose_node")
+PREEMPTIONS = ("preempt", "drain")
+STOPS = ("stop", "force_stop", "sigterm", "sigint")
+# A run that meets only these finishes in one attempt.
+HARMLESS = ("save", "set", "bad_set", "unknown_request", "delay", "slow_deletes", "suspend")
+OTHERS = (
+    *("oom", "nan", "corrupt", "lose_backend", "take_lease"),
+    *("long_delay", "drop_from", "drop_to", "cut_from", "cut_to", "outage", "stall"),
+)
+# A fault can follow a phase of the controller, one of its effects or a message, to hit a window that time would miss.
+MOMENTS = (
+    *("OPENING", "PLACING", "RESERVING", "PREPARING", "RECORDING", "STARTING", "TRAINING", "STOPPING", "DIAGNOSING"),
+    *("AWAITING_CAUSE", "SALVAGING", "KILLING", "SETTLING", "CLOSING", "Commit", "Delete", "StoreChange"),
+    *("Offer", "AskPosition", "AtStep", "SaveStarted", "ShareSaved", "SaveEnded", "Leaving"),
+)
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    """The name of a function in `faults`."""
+    on: str = "NEW"
+    """One of MOMENTS, or `step N` for when a rank begins that step."""
+    nth: int = 1
+    after: float = 0.0
+    rank: int = 0
+    seconds: float = math.inf
+    """How long it lasts, if it is of a kind that lasts."""
+
+
+@dataclass(frozen=True)
+class Scenario:
+    faults: tuple[Fault, ...] = ()
+    seed: int = 0
+    program: str = "built-in"
+    """`built-in`, `script` for a command that turns out to be a grug.Worker, or `watched` for one that is not."""
+    nodes: tuple[int, ...] = (2,)
+    """How many nodes each placement finds. The last number stands for all later ones."""
+    ranks_per_node: int = 1
+    steps: int = 8
+    stored_steps: tuple[int, ...] = ()
+    """The checkpoints of an earlier launch."""
+    checkpoint: CheckpointConfig = field(default_factory=lambda: CheckpointConfig(every_steps=2))
+    policy: FaultsConfig = field(default_factory=lambda: FaultsConfig(**DEADLINES))
+    time_limit: Duration | None = None
+    step_pattern: str | None = r"step (\d+)"
+    step_seconds: float = 1.0
+    tick_seconds: float = 0.25
+    coupled: bool = True
+    """Each step has a collective."""
+    peers_complain: bool = True
+    """A collective raises once a peer has died. Otherwise it waits for ever."""
+    slow_step: int | None = None
+    """A step with a compile or an evaluation that takes longer than the step deadline."""
+
+
+def from_seed(seed):
+    rng = random.Random(f"scenario {seed}")
+    steps, step_seconds = rng.randint(3, 10), rng.uniform(0.3, 2)
+    usual = 8 + steps * step_seconds
+    return Scenario(
+        faults=tuple(_fault(rng, kind, usual) for kind in _kinds(rng)),
+        seed=seed,
+        program=rng.choice(["built-in", "built-in", "script", "watched"]),
+        nodes=tuple(rng.randint(1, 3) for _ in range(rng.choice([1, 1, 3]))),
+        ranks_per_node=rng.choice([1, 1, 2]),
+        steps=steps,
+        stored_steps=rng.choice([(), (), (1,), (1, 2)]),
+        checkpoint=CheckpointConfig(
+            every_steps=rng.choice([None, 1, 2, 3]),
+            every_time=rng.choice([None, None, Duration(4)]),
+            at_end=rng.random() < 0.9,
+            keep_last=rng.choice([1, 1, 2]),
+            keep_every_steps=rng.choice([None, None, 4]),
+        ),
+        policy=FaultsConfig(on_oom=rng.choice(["raise", "skip"]), max_restarts=rng.choice([0, 1, 3, 3]), **DEADLINES),
+        time_limit=Duration(rng.randint(10, 60)) if rng.random() < 0.08 else None,
+        step_seconds=step_seconds,
+        tick_seconds=rng.choice([0.5, 1.0, 2.0]),
+        coupled=rng.random() < 0.8,
+        peers_complain=rng.random() < 0.7,
+        slow_step=rng.randint(2, steps) if rng.random() < 0.2 else None,
+    )
+
+
+def _kinds(rng):
+    """A third of the runs have one real fault at most, so that the promises about those are tried often."""
+    if rng.random() < 1 / 3:
+        return [rng.choice(CULPABLE * 2 + PREEMPTIONS + STOPS + HARMLESS), *rng.choices(HARMLESS, k=rng.randint(0, 3))]
+    return rng.choices(CULPABLE + PREEMPTIONS + STOPS + HARMLESS + OTHERS + ("save", "outage"), k=rng.randint(2, 7))
+
+
+def _fault(rng, kind, usual_seconds):
+    seconds = rng.choice([0.5, 3, 10, 30, 100, math.inf])
+    if rng.random() < 0.5:
+        after = round(rng.uniform(0, usual_seconds * rng.choice([1, 1, 3])), 2)
+        return Fault(kind, after=after, rank=rng.randrange(6), seconds=seconds)
+    on, nth, after = rng.choice(MOMENTS), rng.choice([1, 1, 2, 3]), rng.choice([0, 0, 0.02, 0.5])
+    return Fault(kind, on, nth, after, rng.randrange(6), seconds)

@@ -1,0 +1,130 @@
+"""The run directory, which can be slow, refuse, or act and then lose its answer."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from grug.checkpoint.catalog import Checkpoint
+from grug.controller import effects, events
+
+RUN_ID, RUN_DIR = "5eed", "/run"
+
+
+@dataclass
+class Folder:
+    """One checkpoint in storage. A model's state is the tuple of the steps that it was trained on."""
+
+    shares: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    commit: effects.Commit | None = None
+    corrupt: bool = False
+
+
+class Storage:
+    def __init__(self, sim):
+        self.sim, self.clock, self.rng = sim, sim.clock, sim.rng
+        self.folders = defaultdict(Folder)
+        self.version = 0
+        """Goes up whenever a folder changes."""
+        self.markers = {}
+        self.skips = set()
+        self.changes = []
+        self.records = defaultdict(list)
+        self.last_attempt = 0
+        self.failing_until = self.stalled_until = self.deletes_stalled_until = 0.0
+        self.lease_taken = False
+
+    def store_earlier_launch(self, steps):
+        """Returns its checkpoints."""
+        self.last_attempt = 1
+        self.records[1] = [{"event": "began", "resumed_from": None, "time": 0}]
+        self.records[1] += [{"event": "step", "step": n, "metrics": {}, "time": 0} for n in range(1, steps[-1] + 1)]
+        if self.sim.scenario.program == "watched":
+            self.markers = {step: f"{RUN_DIR}/out/{step}" for step in steps}
+            return []
+        checkpoints = [Checkpoint(step, 1, RUN_ID, committed=True) for step in steps]
+        for each in checkpoints:
+            self.folders[each.key] = Folder({0: tuple(range(1, each.step + 1))}, effects.Commit(each, 1, 1))
+        return checkpoints
+
+    # As `read_history` reads a run directory.
+
+    def attempts(self):
+        return sorted(self.records)
+
+    def attempt(self, number):
+        return {"started": 0}
+
+    def events(self, number):
+        return self.records[number]
+
+    # For the ranks
+
+    def request(self, seconds, done, not_before=0.0):
+        """Calls `done(error)` when storage answers, if it ever does."""
+        time = max(self.clock.now, self.stalled_until, not_before) + self.rng.uniform(0.01, seconds)
+        if time < math.inf:
+            self.clock.at(time, lambda: done("Cannot reach /run: 503." if time < self.failing_until else None))
+
+    def write_share(self, key, rank, model):
+        self.folders[key].shares[rank] = model
+        self.version += 1
+
+    def write_marker(self, step):
+        self.markers[step] = f"{RUN_DIR}/out/{step}"
+        self.clock.after(self.rng.choice([0.5, 10]), lambda: self.sim.post(events.MarkersFound(dict(self.markers))))
+
+    # For the controller
+
+    def start(self, effect):
+        def done(error):
+            if self.lease_taken and isinstance(effect, _CHECKS_LEASE):
+                self.sim.post(events.LeaseLost("another launcher has taken over."))
+                self.sim.post(events.StorageFailed(effect, "another launcher has taken over."))
+            elif error is None:
+                self.sim.post(self._perform(effect))
+            else:
+                if isinstance(effect, _MAY_LAND_UNSEEN) and self.rng.random() < 0.3:
+                    self._perform(effect)
+                self.sim.post(events.StorageFailed(effect, error))
+
+        self.request(0.3, done, self.deletes_stalled_until if isinstance(effect, effects.Delete) else 0.0)
+
+    def _perform(self, effect):
+        self.version += 1
+        match effect:
+            case effects.OpenAttempt(skip):
+                self.skips |= {skip} - {None}
+                self.last_attempt += 1
+                return events.AttemptOpened(self.last_attempt)
+            case effects.StoreEnvironments(attempt):
+                return events.EnvironmentsStored(attempt)
+            case effects.Commit(checkpoint):
+                self.folders[checkpoint.key].commit = effect
+                return events.Committed(checkpoint)
+            case effects.Delete(checkpoint):
+                self.folders.pop(checkpoint.key, None)
+                return events.Deleted(checkpoint)
+            case effects.MarkDamaged(checkpoint):
+                return events.DamageMarked(checkpoint)
+            case effects.StoreStacks(attempt):
+                return events.StacksStored(attempt, f"{RUN_DIR}/attempts/{attempt}/stacks.txt")
+            case effects.FindMarkers(attempt):
+                return events.MarkersFound(dict(self.markers), attempt)
+            case effects.StoreChange():
+                return self._store_change(effect)
+
+    def _store_change(self, effect):
+        config, changes = effect.resolved.config, []
+        for key, text in effect.overrides.items():
+            if not text.isdecimal():
+                return events.StorageFailed(effect, f"{key}={text} is not a number.", refused=True)
+            name, setting = key.split(".")
+            section = getattr(config, name)
+            changes.append({"key": key, "before": getattr(section, setting), "after": int(text), "before_origin": ""})
+            config = replace(config, **{name: replace(section, **{setting: int(text)})})
+        self.changes.append(effect.overrides)
+        return events.ChangeStored(replace(effect.resolved, config=config), changes)
+
+
+_CHECKS_LEASE = effects.OpenAttempt | effects.Commit | effects.Delete | effects.StoreChange
+_MAY_LAND_UNSEEN = effects.OpenAttempt | effects.Commit | effects.Delete
