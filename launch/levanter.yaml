@@ -23,7 +23,7 @@ run:
     - --keep-last={grug.config.checkpoint.keep_last}
     - --keep-every-steps={grug.config.checkpoint.keep_every_steps}
     - --staging={grug.config.checkpoint.staging_per_process}
-    - --offload-activations={grug.config.sections.memory.activations}
+    - --offload-activations={grug.config.offload.activations}
 
 checkpoint:
   every_time: 15m

@@ -17,7 +17,7 @@ env:
   MAXTEXT_SHIM_SETTINGS: >-
     {"steps": {grug.config.run.steps}, "seed": {grug.config.run.seed},
     "every_steps": {grug.config.checkpoint.every_steps}, "keep_last": {grug.config.checkpoint.keep_last},
-    "offload": {grug.config.sections.memory}, "mesh": {grug.config.mesh},
+    "offload": {grug.config.offload}, "mesh": {grug.config.mesh},
     "accelerator": "{grug.config.cluster.accelerator}", "slices": {grug.config.cluster.slices}}
 watch:
   step_pattern: 'completed (?:profiler \S+ )?step: (?P<step>\d+)(?:.*?, loss: (?P<loss>[^,\s]+))?'
