@@ -126,6 +126,7 @@ class Cluster:
             self.placements, self.broken = self.placements + 1, False
             self._nodes = [protocol.NodeInfo(f"node-{self.placements}-{n}", f"10.0.0.{n}") for n in range(count)]
             self.supervisors = [
-                Supervisor(self, rank, rank // scenario.ranks_per_node) for rank in range(count * scenario.ranks_per_node)
+                Supervisor(self, rank, rank // scenario.ranks_per_node)
+                for rank in range(count * scenario.ranks_per_node)
             ]
         self.tell(protocol.Placed(self._nodes))

@@ -141,7 +141,9 @@ class Promises:
         if record.kind == "began":
             if self.is_worker and "first_step" not in fields:
                 saved = max((each.step for each in self.sound.values()), default=None)
-                require(fields["resumed_from"] == saved, STEPS, f"it resumed from {fields['resumed_from']}, not {saved}")
+                require(
+                    fields["resumed_from"] == saved, STEPS, f"it resumed from {fields['resumed_from']}, not {saved}"
+                )
             self.line = [step for step in self.line if step < first_step(fields)]
         elif record.kind == "step":
             require(not self.line or fields["step"] > self.line[-1], STEPS, f"{fields['step']} follows {self.line}")
@@ -239,7 +241,9 @@ class Promises:
             last = max(set(range(scenario.steps + 1)) - self.storage.skips)
             if self.is_worker:
                 self._require_line(scenario.steps, "at the end")
-                require(saved == last or not scenario.checkpoint.at_end, VERDICT, f"it finished with step {saved} saved")
+                require(
+                    saved == last or not scenario.checkpoint.at_end, VERDICT, f"it finished with step {saved} saved"
+                )
             else:
                 done = max([trained, *self.lost_steps, *self.storage.markers])
                 require(done == last, VERDICT, f"it finished at step {done}")

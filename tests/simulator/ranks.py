@@ -31,7 +31,11 @@ class Process:
         self.sim, self.scenario, self.storage = supervisor.sim, supervisor.sim.scenario, supervisor.sim.storage
         self.rank, self.world_size, self.spec = order.rank.rank, order.rank.world_size, order.spec
         self.config = order.spec.resolved["config"]
-        self.allocator = {"kind": "jemalloc", "version": "5", "dirty_decay_ms": self.config["allocator"]["dirty_decay_ms"]}
+        self.allocator = {
+            "kind": "jemalloc",
+            "version": "5",
+            "dirty_decay_ms": self.config["allocator"]["dirty_decay_ms"],
+        }
         self.alive, self.died = True, False
         self.stuck = self.frozen = self.leaving = False
         self.place, self.condition = _USER, None
@@ -194,7 +198,9 @@ class Worker(Process):
 
     def train(self):
         """Returns whether it was told to stop."""
-        steps = [n for n in range(self.finished_step + 1, self.config["run"]["steps"] + 1) if n not in self.spec.skipped]
+        steps = [
+            n for n in range(self.finished_step + 1, self.config["run"]["steps"] + 1) if n not in self.spec.skipped
+        ]
         for step in steps:
             self.current_step = step
             if step == steps[0]:
@@ -235,7 +241,9 @@ class Worker(Process):
         def written(error):
             if self.alive and not self.frozen:
                 if error is None:
-                    self.storage.write_share(Checkpoint(step, self.spec.attempt, self.spec.run_id).key, self.rank, model)
+                    self.storage.write_share(
+                        Checkpoint(step, self.spec.attempt, self.spec.run_id).key, self.rank, model
+                    )
                 seconds, bad = self.sim.clock.now - began, ["w"] if self.poisoned else []
                 self.send(protocol.ShareSaved(step, 0.05, seconds, bytes=100, non_finite=bad, error=error))
 
