@@ -8,13 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.compute_on import compute_on
+from jax.experimental import compute_on
 from jax.sharding import Sharding, SingleDeviceSharding
 
 from grug.checkpoint.arrays.grid import Box, Shape
 from grug.checkpoint.arrays.staging import aligned, staging_buffer
 
 Array = jax.Array | np.ndarray
+
+# JAX 0.11.2 removed the old `compute_on`, and gave its name to `compute_on2`.
+_compute_on: Any = getattr(compute_on, "compute_on2", compute_on.compute_on)
 
 _SCAN_BYTES = 2 << 20
 # The bits of positive infinity. Any larger magnitude is a NaN.
@@ -99,8 +102,11 @@ def _slicer(sharding: Sharding, shape: Shape) -> Callable[[jax.Array, jax.Array]
     def cut(array: jax.Array, start: jax.Array) -> jax.Array:
         return jax.lax.dynamic_slice(array, list(start), shape)
 
+    if not is_host_memory(sharding):
+        return jax.jit(cut, out_shardings=sharding)
     # Offloaded state is cut by the host's own processor, so it never visits the device.
-    return jax.jit(compute_on("device_host")(jax.jit(cut)) if is_host_memory(sharding) else cut, out_shardings=sharding)
+    on_host = _compute_on(cut, compute_type="device_host", out_memory_spaces=jax.memory.Space.Host)
+    return jax.jit(on_host, out_shardings=sharding)
 
 
 def _zeros(shape: Shape, dtype: np.dtype) -> jax.Array:
