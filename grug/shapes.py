@@ -17,7 +17,7 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2}
 
 @dataclass(frozen=True)
 class Weight:
-    """A float32 array whose axes are (layers if stacked, experts if routed, *inner)."""
+    """Describes one trained array. It is float32, and its axes are (layers if stacked, experts if routed, *inner)."""
 
     inner: tuple[int, ...]
     std: float | None = None
@@ -73,7 +73,7 @@ class StateBytes:
 
 
 def wide_axes(mesh: Mapping[str, int]) -> tuple[str, ...]:
-    """The axes of more than one device. A collective over any other would be a copy for nothing."""
+    """The axes of more than one device. A collective over an axis of size 1 would only make a needless copy."""
     return tuple(axis for axis, size in mesh.items() if size > 1)
 
 
@@ -99,7 +99,7 @@ def weights(model: ModelConfig) -> dict[str, Weight]:
         "value": matrix(hidden, keys),
         "attention_out": matrix(queries, hidden, residual),
         "moe_norm": gain(hidden),
-        # A quiet router starts with near-equal weights on the experts that it picks.
+        # Small router weights give the chosen experts nearly equal shares at first.
         "router": matrix(hidden, model.experts, 0.1),
         "expert_gate": matrix(latent, width, experts=model.experts),
         "expert_up": matrix(latent, width, experts=model.experts),

@@ -1,4 +1,4 @@
-"""The child process that compiles the training step for absent TPUs. `grug.fit.tpu` sets up its environment."""
+"""The sidecar process that compiles the training step for absent TPUs. `grug.fit.tpu` sets up its environment."""
 
 import socket
 import sys
@@ -43,6 +43,6 @@ def measure(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    owner = Channel(socket.socket(fileno=int(sys.argv[1])))
-    resolved = Resolved.from_json(next(iter(owner)))
-    owner.send(measure(resolved.config, resolved.mesh))
+    parent = Channel(socket.socket(fileno=int(sys.argv[1])))
+    resolved = Resolved.from_json(next(iter(parent)))
+    parent.send(measure(resolved.config, resolved.mesh))

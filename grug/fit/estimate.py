@@ -15,6 +15,8 @@ ROUND_FACTOR = 1.25
 
 @dataclass(frozen=True)
 class Item:
+    """One named part of the estimate."""
+
     name: str
     bytes: int
     shrink: tuple[str, ...]
@@ -31,9 +33,9 @@ def estimate(config: LaunchConfig, mesh: Mapping[str, int]) -> list[Item]:
 
     nodes = "a larger cluster.topology" if config.cluster.topology else "more cluster.nodes"
     fewer = "a smaller trainer.data.batch" if sequences > 1 else "a shorter trainer.data.sequence"
-    half = ("trainer.model.compute_dtype=bfloat16",) * (width == 4)
-    wider = ("a larger mesh.expert",) * (groups < math.gcd(devices, model.experts))
-    tighter = ("a lower trainer.model.capacity_factor",) * ((model.capacity_factor or 0) > 1)
+    half = ["trainer.model.compute_dtype=bfloat16"] if width == 4 else []
+    wider = ["a larger mesh.expert"] if groups < math.gcd(devices, model.experts) else []
+    tighter = ["a lower trainer.model.capacity_factor"] if (model.capacity_factor or 0) > 1 else []
 
     described = weights(model).values()
     layer = sum(w.size // w.layers // (groups if w.experts else 1) for w in described if w.layers)
@@ -42,22 +44,22 @@ def estimate(config: LaunchConfig, mesh: Mapping[str, int]) -> list[Item]:
     logits = _piece(tokens, model.vocab)
     # The compiler casts the shards of all layers before the loop over them, unless they come from the host one by one.
     cast = state.weights // 2 if width == 2 and not offload.master_weights else 0
-    kept = 1 if model.remat or offload.activations else model.layers
-    remat = ("trainer.model.remat=true",) * (kept > 1)
+    layers_kept = 1 if model.remat or offload.activations else model.layers
+    remat = ["trainer.model.remat=true"] if layers_kept > 1 else []
     items = [
         Item("weights", 0 if offload.master_weights else state.weights, ("offload.master_weights=true", nodes)),
         Item("optimizer state", 0 if offload.optimizer else state.optimizer, ("offload.optimizer=true", nodes)),
         Item("gradients", state.weights, (nodes,)),
         Item("weights in the compute type", cast, ("offload.master_weights=true", nodes)),
         Item("one whole layer and its gradient", layer * (width + 4), (*wider, *half)),
-        Item("whole embeddings and their gradients", model.vocab * model.hidden * (width + 4), half),
+        Item("whole embeddings and their gradients", model.vocab * model.hidden * (width + 4), tuple(half)),
         Item("layer inputs", 0 if offload.activations else state.activations, ("offload.activations=true", fewer)),
         Item(
-            "one layer's activations" if kept == 1 else "every layer's activations",
-            working * kept,
+            "one layer's activations" if layers_kept == 1 else "every layer's activations",
+            working * layers_kept,
             (*remat, fewer, *tighter, *half),
         ),
-        # The two are never alive together. Each is float32, beside a copy or a gradient in the compute type.
+        # Scores and logits are never alive together. Each is float32, with a copy or a gradient in the compute type.
         Item("attention scores", scores * (4 + width), ("a shorter trainer.data.sequence",))
         if scores >= logits
         else Item("logits", logits * (4 + width), (fewer,)),

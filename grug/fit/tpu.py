@@ -1,4 +1,4 @@
-"""Asks the TPU compiler. It runs in a child, since libtpu reads its flags once and aborts on one that it dislikes."""
+"""Asks the TPU compiler. It runs in a sidecar, since libtpu reads its flags once and aborts on an unknown one."""
 
 import contextlib
 import importlib.util
@@ -44,6 +44,8 @@ _KEPT_LINES = 10_000
 
 @dataclass(frozen=True)
 class Compiled:
+    """The compiler's figures for one chip."""
+
     device_bytes: int
     device_limit_bytes: int
     refusal: str | None = None
@@ -88,7 +90,7 @@ def bytes_refused(error: str) -> int | None:
 
 
 def _environment(own: Mapping[str, str], worker: Mapping[str, str], scratch: str) -> dict[str, str]:
-    """The plan already holds the shell's compiler variables, apart from those that the config removes."""
+    """The compiler's environment. Its flags come only from the plan, which has already merged in the shell's."""
     env = {name: text for name, text in own.items() if not name.startswith(_COMPILER_VARIABLES + _THIS_MACHINES_TPU)}
     env |= {name: text for name, text in own.items() if name == "TPU_LIBRARY_PATH"}
     env |= {name: text for name, text in worker.items() if name.startswith(_COMPILER_VARIABLES)}

@@ -18,6 +18,8 @@ _ITEMS_SHOWN = 5
 
 @dataclass(frozen=True)
 class Fit:
+    """The answer of `grug plan --fit`."""
+
     method: Literal["compiled", "estimate"]
     device_bytes: int
     device_limit_bytes: int

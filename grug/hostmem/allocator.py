@@ -23,6 +23,8 @@ _OR_GO_WITHOUT = "or set allocator.kind=system to run without it."
 
 @dataclass(frozen=True)
 class Preload:
+    """What puts an allocator policy in effect for one worker."""
+
     policy: AllocatorConfig
     env: dict[str, str]
     """The variables to set over the worker's environment."""
@@ -31,7 +33,7 @@ class Preload:
 
 
 def preload(policy: AllocatorConfig, env: Mapping[str, str], *, demanded: bool, scratch: Path) -> Preload:
-    """How to put `policy` in effect here. It is `demanded` if the user chose the kind themselves."""
+    """How to put `policy` in effect here. If the user `demanded` jemalloc, there is no fallback to the system's."""
     added = {"PYTHONPATH": os.pathsep.join(filter(None, [str(SITE_FOLDER), env.get("PYTHONPATH")]))}
     if policy.kind == "system":
         return Preload(policy, added)
@@ -81,7 +83,7 @@ def find_jemalloc(configured: str | None) -> str:
 def probe(policy: AllocatorConfig, env: Mapping[str, str]) -> dict[str, Any]:
     """Start a bare Python with `env`, and return its allocator's settings if they are the policy's.
 
-    The loader and jemalloc both print one line about a bad value and carry on, so their words count too.
+    The loader and jemalloc both print one line about a bad value and carry on, so stderr is checked too.
     """
     command = [sys.executable, "-I", "-S", str(SITE_FOLDER / "_grug_jemalloc.py")]
     result = subprocess.run(

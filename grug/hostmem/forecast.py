@@ -13,7 +13,7 @@ MiB = 2**20
 # Python, JAX, the compiler and the data loader. The CPU's is measured; the others are assumptions.
 _RUNTIME = {"cpu": 290 * MiB, "gpu": 4096 * MiB, "tpu": 8192 * MiB}
 _RESTORE_WINDOW = 256 * MiB
-# Freed pages that the next buffers do not happen to reuse, as a share of the buffers that come and go.
+# The allocator keeps some freed pages that the next save does not reuse. This is their share of the staging buffers.
 _STRANDED_SHARE = 0.1
 # Without purging, or under glibc, about one more round of buffers stays resident across saves.
 _UNPURGED_SHARE = 1.0
@@ -21,6 +21,8 @@ _UNPURGED_SHARE = 1.0
 
 @dataclass(frozen=True)
 class Forecast:
+    """The predicted host memory of a node, item by item, and its limit."""
+
     per_process: Mapping[str, int] | None
     """None where the user's own trainer has not stated its sizes."""
     processes: int
@@ -62,33 +64,33 @@ def forecast(config: LaunchConfig, mesh: Mapping[str, int], node_memory: int | N
 
 def _per_process(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, int] | None:
     cluster, stated = config.cluster, config.memory
-    items, passing = {}, 0
+    items, step_scratch = {}, 0
     if config.run.command is not None:
         if stated.checkpoint is None:
             return None
-        checkpoint = read = int(stated.checkpoint)
+        checkpoint = restored = int(stated.checkpoint)
         items["offloaded_state"] = int(stated.offloaded_per_process or 0)
     else:
         state, offload = shapes.state_bytes(config, mesh), config.offload
-        checkpoint, read = state.checkpoint, (state.weights + state.optimizer) * cluster.devices_per_rank
+        checkpoint, restored = state.checkpoint, (state.weights + state.optimizer) * cluster.devices_per_rank
         offloaded = (
-            state.weights * offload.master_weights
-            + state.optimizer * offload.optimizer
-            + state.activations * offload.activations
+            (state.weights if offload.master_weights else 0)
+            + (state.optimizer if offload.optimizer else 0)
+            + (state.activations if offload.activations else 0)
         )
         items["offloaded_state"] = offloaded * cluster.devices_per_rank
         if cluster.profile.platform == "cpu":
             held = state.weights + state.optimizer + state.activations - offloaded
             items["cpu_device_arrays"] = held * cluster.devices_per_rank
-            passing = items["cpu_step_scratch"] = _cpu_scratch(config, state) * cluster.devices_per_rank
+            step_scratch = items["cpu_step_scratch"] = _cpu_scratch(config, state) * cluster.devices_per_rank
 
     staging = min(checkpoint // cluster.world_size, config.checkpoint.staging_per_process)
-    window = min(_RESTORE_WINDOW, config.checkpoint.staging_per_process, read)
+    window = min(_RESTORE_WINDOW, config.checkpoint.staging_per_process, restored)
     return items | {
         "save_staging": staging,
         "kept_by_allocator": int(staging * _kept_share(config)),
         # A restore has ended before the first save or step begins, so only what it needs beyond them counts.
-        "restore": max(window - staging - passing, 0),
+        "restore": max(window - staging - step_scratch, 0),
         "runtime": int(stated.runtime_per_process or _RUNTIME[cluster.profile.platform]),
     }
 

@@ -11,13 +11,15 @@ import psutil
 
 @dataclass(frozen=True)
 class Memory:
+    """One sample of the memory of a process, or of several together."""
+
     rss_bytes: int = 0
     peak_rss_bytes: int = 0
     page_faults: int = 0
 
 
 def measure(pids: Iterable[int]) -> Memory:
-    """The sum over those of `pids` that still run. The peak is at least the highest that any of them reached."""
+    """The sum over those of `pids` that still run. The peak is that sum, or any one's own peak if that is higher."""
     each = [_measure_one(pid) for pid in pids]
     rss = sum(memory.rss_bytes for memory in each)
     return Memory(

@@ -25,7 +25,7 @@ def swiglu(x: Array, gate: Array, up: Array, down: Array) -> Array:
 
 @jax.custom_vjp
 def gated(gate: Array, up: Array) -> Array:
-    """Its gradient keeps only these two. JAX's own keeps three more arrays of their size."""
+    """silu(gate) * up. The custom gradient saves only the two inputs, where JAX's would save three more such arrays."""
     return jax.nn.silu(gate) * up
 
 
@@ -45,7 +45,7 @@ gated.defvjp(_gated_forward, _gated_backward)
 def map_rows(function: Callable[..., Array], *arrays: Array, scratch_per_row: int) -> Array:
     """Applies `function` along the leading axis: at once when its scratch is small, and otherwise a piece at a time.
 
-    Attention scores and logits dwarf the rest of a step's memory, so pieces are computed again for their gradient.
+    Attention scores and logits are a step's largest arrays, so the backward pass recomputes each piece.
     """
     rows_at_once = max(1, MAX_SCRATCH_ELEMENTS // scratch_per_row)
     if len(arrays[0]) <= rows_at_once:

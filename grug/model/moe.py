@@ -11,15 +11,15 @@ from grug.model.parameters import Params
 from grug.model.routing import route
 
 
-class Tally(NamedTuple):
-    """Sums over tokens, which can be added across devices."""
+class RoutingSums(NamedTuple):
+    """One layer's routing statistics, as sums over tokens so that they can be added across devices."""
 
     counts: Array
     probability: Array
     dropped: Array
 
 
-def mixture(model: ModelConfig, layer: Params, bias: Array, x: Array, mask: Array) -> tuple[Array, Tally]:
+def mixture(model: ModelConfig, layer: Params, bias: Array, x: Array, mask: Array) -> tuple[Array, RoutingSums]:
     """[tokens, hidden] to the same. Where `mask` is false, a token visits no routed expert and takes no capacity."""
 
     weights = layer["expert_gate"], layer["expert_up"], layer["expert_down"]
@@ -36,4 +36,4 @@ def mixture(model: ModelConfig, layer: Params, bias: Array, x: Array, mask: Arra
         y = y @ layer["latent_out"]
     if model.shared_experts:
         y += swiglu(x, layer["shared_gate"], layer["shared_up"], layer["shared_down"])
-    return y, Tally(routes.counts, routes.probability, dropped)
+    return y, RoutingSums(routes.counts, routes.probability, dropped)

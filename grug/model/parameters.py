@@ -66,16 +66,16 @@ def as_local(shard: Array, weight: Weight, mesh: Mapping[str, int]) -> Array:
 
 
 def on_device_as(shard: Array, stand_in: Array | None) -> Array:
-    """The shard's value on the device. With a stand-in, that takes its gradient."""
-    return fetch(shard) if stand_in is None else _credited_to(stand_in, fetch(shard))
+    """The shard's value on the device. If there is a stand-in, the gradient flows to it instead of to the shard."""
+    return fetch(shard) if stand_in is None else _with_gradient_to(stand_in, fetch(shard))
 
 
 @jax.custom_jvp
-def _credited_to(stand_in: Array, value: Array) -> Array:
+def _with_gradient_to(stand_in: Array, value: Array) -> Array:
     return value
 
 
-_credited_to.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+_with_gradient_to.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
 
 
 def gather(shard: Array, weight: Weight, mesh: Mapping[str, int], dtype: DTypeLike) -> Array:
@@ -97,7 +97,7 @@ def _all_gather_forward(shard: Array, axes: tuple[str, ...], position: int, dtyp
 
 
 def _all_gather_backward(axes: tuple[str, ...], position: int, dtype: DTypeLike, _: None, grad: Array) -> tuple[Array]:
-    # Weights travel in the compute type, but a bfloat16 sum over hundreds of devices would lose the gradient's tail.
+    # Weights travel in the compute type, but a bfloat16 sum over hundreds of devices would round small terms away.
     return (jax.lax.psum_scatter(grad.astype(jnp.float32), axes, scatter_dimension=position, tiled=True),)
 
 

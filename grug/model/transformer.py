@@ -19,22 +19,23 @@ from jax.typing import DTypeLike
 from grug.config.sections.trainer import ModelConfig
 from grug.model.attention import attention, rotary_tables
 from grug.model.blocks import map_rows, rms_norm
-from grug.model.moe import Tally, mixture
+from grug.model.moe import RoutingSums, mixture
 from grug.model.parameters import Params, as_local, gather, on_device_as, param_specs
 from grug.model.routing import imbalance
 from grug.offload.memory import HOST
 from grug.shapes import weights, wide_axes
 
-# The router needs the precision, and the embedding's gradient is a long sum for every common token.
+# These stay in float32. Rounding would change the router's choices, and the embedding's gradient for a common token is
+# a sum of many small terms.
 FLOAT32_MATRICES = ("router", "embedding")
 LAYER_INPUT = "layer_input"
 
-# Each weight's shard, and its stand-in if it has one.
+# Each weight's shard and, if it is in host memory, the stand-in that receives its gradient. See `Transformer.loss`.
 Shards = dict[str, tuple[Array, Array | None]]
 
 
 class Batch(NamedTuple):
-    """Each is [batch, sequence]."""
+    """The input of one step. Each array is [batch, sequence]."""
 
     tokens: Array
     targets: Array
@@ -54,9 +55,10 @@ class Routing(NamedTuple):
 
 @dataclass(frozen=True)
 class Transformer:
-    """It holds no arrays. `params` is as in `grug.shapes.weights`, and `router_bias` is [layers, experts].
+    """Computes the model's logits or loss on a mesh.
 
-    Weights in host memory are fetched a layer at a time.
+    It holds no arrays. `params` is as in `grug.shapes.weights`, and `router_bias` is [layers, experts]. Weights in host
+    memory are fetched a layer at a time.
     """
 
     config: ModelConfig
@@ -77,8 +79,8 @@ class Transformer:
     ) -> tuple[Array, Routing]:
         """The mean cross-entropy of the real tokens, in nats.
 
-        A gradient lands in its variable's memory. So for weights on the host, differentiate by `stand_ins`: arrays on
-        the device that take the weights' gradients, and whose values are never read or stored.
+        JAX puts a gradient in the same memory as its variable. To keep the gradients of offloaded weights on the
+        device, differentiate with respect to `stand_ins`: device arrays of the same shapes, whose values are not read.
         """
         losses, routing = self._run(
             params, stand_ins or {}, router_bias, batch.tokens, batch.mask, _cross_entropy, batch.targets
@@ -106,11 +108,11 @@ class Transformer:
                 for name, shard in params.items()
             }
             stacked = {name: pair for name, pair in local.items() if described[name].layers is not None}
-            ends = self._whole({name: pair for name, pair in local.items() if name not in stacked})
+            unstacked = self._gather_weights({name: pair for name, pair in local.items() if name not in stacked})
 
-            x, tally = self._layers(stacked, bias, ends["embedding"][tokens].astype(self.dtype), mask)
-            x = rms_norm(x, ends["final_norm"], self.config.norm_epsilon)
-            return head(x, ends["unembedding"], *rest), self._summarize(tally)
+            x, sums = self._layers(stacked, bias, unstacked["embedding"][tokens].astype(self.dtype), mask)
+            x = rms_norm(x, unstacked["final_norm"], self.config.norm_epsilon)
+            return head(x, unstacked["unembedding"], *rest), self._summarize(sums)
 
         return jax.shard_map(
             on_device,
@@ -119,18 +121,18 @@ class Transformer:
             out_specs=(self.batch_spec, PartitionSpec()),
         )(params, stand_ins, router_bias, (tokens, mask, *rest))
 
-    def _layers(self, stacked: Shards, router_bias: Array, x: Array, mask: Array) -> tuple[Array, Tally]:
+    def _layers(self, stacked: Shards, router_bias: Array, x: Array, mask: Array) -> tuple[Array, RoutingSums]:
         model = self.config
         rotary = rotary_tables(model, x.shape[1])
 
-        def one_layer(x: Array, own: tuple[Shards, Array]) -> tuple[Array, Tally]:
+        def one_layer(x: Array, own: tuple[Shards, Array]) -> tuple[Array, RoutingSums]:
             shards, bias = own
-            layer = self._whole(shards)
+            layer = self._gather_weights(shards)
             x = checkpoint_name(x, LAYER_INPUT)
             x += attention(model, layer, rms_norm(x, layer["attention_norm"], model.norm_epsilon), mask, rotary)
             flat = rms_norm(x, layer["moe_norm"], model.norm_epsilon).reshape(-1, model.hidden)
-            y, tally = mixture(model, layer, bias, flat, mask.ravel())
-            return x + y.reshape(x.shape), tally
+            y, sums = mixture(model, layer, bias, flat, mask.ravel())
+            return x + y.reshape(x.shape), sums
 
         policy = None
         if self.offload_activations:
@@ -143,7 +145,7 @@ class Transformer:
         body = jax.checkpoint(one_layer, prevent_cse=False, policy=policy) if model.remat or policy else one_layer
         return jax.lax.scan(body, x, (stacked, router_bias))
 
-    def _whole(self, shards: Shards) -> Params:
+    def _gather_weights(self, shards: Shards) -> Params:
         described = weights(self.config)
 
         def dtype(name: str) -> DTypeLike:
@@ -154,11 +156,11 @@ class Transformer:
             for name, pair in shards.items()
         }
 
-    def _summarize(self, tally: Tally) -> Routing:
+    def _summarize(self, sums: RoutingSums) -> Routing:
         # Shares are taken over the whole batch, so the balance loss is the same on every mesh.
         # The sums are floats because a large batch makes more choices, over all layers, than int32 holds.
-        tally = jax.tree.map(lambda sums: sums.astype(jnp.float32), tally)
-        total = jax.lax.psum(tally, wide_axes(self.mesh.shape))
+        sums = jax.tree.map(lambda each: each.astype(jnp.float32), sums)
+        total = jax.lax.psum(sums, wide_axes(self.mesh.shape))
         choices = jnp.maximum(jnp.sum(total.counts, axis=-1, keepdims=True), 1)
         load = total.counts / choices
         probability = total.probability * self.config.top_k / choices
@@ -176,6 +178,5 @@ def _cross_entropy(x: Array, unembedding: Array, targets: Array) -> Array:
         logits = _logits(x, unembedding)
         return jax.nn.logsumexp(logits) - jnp.sum(jnp.where(jnp.arange(vocab) == target, logits, 0))
 
-    return map_rows(of_token, x.reshape(targets.size, -1), targets.ravel(), scratch_per_row=vocab).reshape(
-        targets.shape
-    )
+    losses = map_rows(of_token, x.reshape(targets.size, -1), targets.ravel(), scratch_per_row=vocab)
+    return losses.reshape(targets.shape)

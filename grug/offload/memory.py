@@ -45,6 +45,6 @@ def fetch(array: Array) -> Array:
     return jax.device_put(array, jax.memory.Space.Device) if is_on_host(array) else array
 
 
-def beside(array: Array, other: Array) -> Array:
-    """Under `jit`, an array of the device's in the memory that holds `other`."""
+def to_memory_of(array: Array, other: Array) -> Array:
+    """Under `jit`, moves a device array to the host if `other` is there."""
     return jax.device_put(array, jax.memory.Space.Host) if is_on_host(other) else array

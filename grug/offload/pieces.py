@@ -16,13 +16,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import KeyPath, keystr
 
 from grug.errors import GrugError
-from grug.offload.memory import beside, fetch, is_on_host
+from grug.offload.memory import fetch, is_on_host, to_memory_of
 
 # Large enough to run the host link at full speed, and small beside any device's memory.
 PIECE_ELEMENTS = 2**22
 # A TPU lays out an array's last two axes in tiles, and copies whole tiles to and from the host.
 TILES = {1: (1024,), 2: (8, 128)}
-MIXING_PRIMITIVES = ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or", "dot_general")
+REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or", "dot_general")
 
 State = TypeVar("State")
 Leaves = dict[KeyPath, Array]
@@ -41,8 +41,8 @@ def update_in_pieces(update: Callable[[State, Any], State], state: State, grads:
         return update(state, grads)
     gradients: Leaves = dict(jax.tree.leaves_with_path(grads))
     placed = dict(jax.tree.leaves_with_path(shardings))
-    families = _families(leaves, gradients)
-    scalars = {path: fetch(leaves[path]) for path in families.pop(None, [])}
+    groups = _group_by_weight(leaves, gradients)
+    scalars = {path: fetch(leaves[path]) for path in groups.pop(None, [])}
 
     def apply(weight: KeyPath | None, scalars: Leaves, pieces: Leaves, grad: Array | None) -> Leaves:
         given = scalars | pieces
@@ -57,10 +57,10 @@ def update_in_pieces(update: Callable[[State, Any], State], state: State, grads:
                 "them, and give optax its masks and labels as a tree, not as a function."
             )
             raise
-        return _like(given, dict(jax.tree.leaves_with_path(result)))
+        return _require_same_types(given, dict(jax.tree.leaves_with_path(result)))
 
     updated: Leaves = {}
-    for weight, paths in families.items():
+    for weight, paths in groups.items():
         assert weight is not None
         if not isinstance(sharding := placed.get(weight), NamedSharding):
             raise GrugError(
@@ -77,7 +77,7 @@ def update_in_pieces(update: Callable[[State, Any], State], state: State, grads:
             check_vma=False,
         )(list(scalars.values()), [leaves[path] for path in paths], gradients[weight])
         updated.update(zip(paths, results, strict=True))
-    updated |= {path: beside(value, leaves[path]) for path, value in apply(None, scalars, {}, None).items()}
+    updated |= {path: to_memory_of(value, leaves[path]) for path, value in apply(None, scalars, {}, None).items()}
     return jax.tree.unflatten(structure, [updated[path] for path in leaves])
 
 
@@ -108,7 +108,7 @@ def _update_shard(
     def round_trip(pieces: list[Array], grad: Array) -> list[Array]:
         arguments = [fetch(piece) for piece in pieces], fetch(grad)
         _check_elementwise(jax.make_jaxpr(on_device)(*arguments).jaxpr)
-        return [beside(new, old) for new, old in zip(on_device(*arguments), pieces, strict=True)]
+        return [to_memory_of(new, old) for new, old in zip(on_device(*arguments), pieces, strict=True)]
 
     if (slicing := cut(grad.shape)) is None:
         return round_trip(shards, grad)
@@ -123,9 +123,9 @@ def _update_shard(
     return jax.lax.fori_loop(0, grad.shape[axis] // rows, one_piece, shards)
 
 
-def _families(leaves: Leaves, gradients: Leaves) -> dict[KeyPath | None, list[KeyPath]]:
-    """The state's paths, under the weight whose path ends theirs. Scalars of no weight are under None."""
-    families: dict[KeyPath | None, list[KeyPath]] = {}
+def _group_by_weight(leaves: Leaves, gradients: Leaves) -> dict[KeyPath | None, list[KeyPath]]:
+    """Groups the state's paths by the weight whose path they end with. Other scalars are grouped under None."""
+    groups: dict[KeyPath | None, list[KeyPath]] = {}
     for path, leaf in leaves.items():
         endings = (path[start:] for start in range(len(path) + 1))
         weight = next((end for end in endings if end in gradients and gradients[end].shape == leaf.shape), None)
@@ -134,11 +134,11 @@ def _families(leaves: Leaves, gradients: Leaves) -> dict[KeyPath | None, list[Ke
                 f"grug.update_in_pieces: state{keystr(path)} has shape {leaf.shape}, and no gradient has its name and "
                 "shape. The state may hold only scalars and trees like grads. Update anything else separately."
             )
-        families.setdefault(weight, []).append(path)
-    return families
+        groups.setdefault(weight, []).append(path)
+    return groups
 
 
-def _like(given: Leaves, result: Leaves) -> Leaves:
+def _require_same_types(given: Leaves, result: Leaves) -> Leaves:
     for path, old in given.items():
         new = result.get(path)
         if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
@@ -150,17 +150,17 @@ def _like(given: Leaves, result: Leaves) -> Leaves:
 
 
 def _check_elementwise(jaxpr: Jaxpr) -> None:
-    """A norm taken over one piece would give a wrong update, and no other sign."""
-    if name := next(_mixing(jaxpr), None):
+    """Refuses reductions, because a norm taken over one piece would silently give a wrong update."""
+    if name := next(_reductions(jaxpr), None):
         raise GrugError(
             f"grug.update_in_pieces: update uses {name}, but it sees only a piece of a weight at a time. Apply what is "
             "not elementwise, such as optax.clip_by_global_norm, to the gradients first."
         )
 
 
-def _mixing(jaxpr: Jaxpr) -> Iterator[str]:
+def _reductions(jaxpr: Jaxpr) -> Iterator[str]:
     for equation in jaxpr.eqns:
-        if equation.primitive.name in MIXING_PRIMITIVES and any(getattr(v.aval, "ndim", 0) for v in equation.invars):
+        if equation.primitive.name in REDUCTIONS and any(getattr(v.aval, "ndim", 0) for v in equation.invars):
             yield equation.primitive.name
         for inner in jaxprs_in_params(equation.params):
-            yield from _mixing(inner)
+            yield from _reductions(inner)

@@ -15,7 +15,10 @@ Model = TypeVar("Model")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Reference:
-    """It is a pytree, so it survives a resume as part of the state that `finish_step` is given."""
+    """A frozen copy of a model's arrays, kept in host memory.
+
+    It is a pytree, so it survives a resume as part of the state that `finish_step` is given.
+    """
 
     arrays: dict[str, Any]
     """By their path in the model."""
@@ -68,7 +71,7 @@ def _to_host(leaf: jax.Array | np.ndarray, mesh: Any) -> Any:
     if isinstance(leaf, np.ndarray):
         return leaf.copy()
     if mesh is not None and not isinstance(leaf, jax.core.Tracer) and not leaf.committed:
-        # A move pins an array to its devices, and one device alone could not meet the model's other arrays in jit.
+        # device_put commits an array to its devices, and jit refuses to mix one device's array with the mesh's.
         leaf = jax.device_put(leaf, jax.NamedSharding(mesh, jax.P()))
     # A copy even if the policy is in host memory already, since its next step may donate those buffers.
     return jax.device_put(leaf, _home(leaf, "pinned_host", jax.memory.Space.Host), may_alias=False)

@@ -1,5 +1,6 @@
 """The batch of each step, of which every process reads only the rows for its own devices."""
 
+import hashlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
@@ -10,16 +11,21 @@ from jax.sharding import Sharding
 from grug.config.sections.trainer import DataConfig
 from grug.model.transformer import Batch
 from grug.train.corpus import Corpus
-from grug.train.order import window_at
+
+# Four rounds of a Feistel network with a good hash give a permutation that looks random.
+FEISTEL_ROUNDS = 4
 
 
 class Batches:
-    """A batch depends on the corpus, the seed and the step alone. The next one is read while a step runs."""
+    """Gives each step its batch, and reads the next one while the step runs.
+
+    A batch depends only on the corpus, the seed and the step.
+    """
 
     def __init__(self, corpus: Corpus, data: DataConfig, seed: int, sharding: Sharding) -> None:
         self._corpus, self._data, self._seed, self._sharding = corpus, data, seed, sharding
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="grug-batches")
-        self._ahead: dict[int, Future[Batch]] = {}
+        self._prefetched: dict[int, Future[Batch]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -29,8 +35,8 @@ class Batches:
 
     def take(self, step: int) -> Batch:
         """The batch of `step`, counted from 1."""
-        wanted = self._ahead.get(step) or self._reader.submit(self._read, step)
-        self._ahead = {step + 1: self._reader.submit(self._read, step + 1)}
+        wanted = self._prefetched.get(step) or self._reader.submit(self._read, step)
+        self._prefetched = {step + 1: self._reader.submit(self._read, step + 1)}
         return wanted.result()
 
     def _read(self, step: int) -> Batch:
@@ -53,3 +59,23 @@ class Batches:
         windows = (self._corpus.tokens - 1) // sequence
         window = window_at((step - 1) * self._data.batch + row, windows, self._seed)
         return self._corpus.read(window * sequence, sequence + 1)
+
+
+def window_at(position: int, windows: int, seed: int) -> int:
+    """Which of the corpus's windows is read `position`-th, from 0.
+
+    Each epoch reads every window once, in a new order. The shuffle is computed, so it needs no table and no state.
+    """
+    epoch, index = divmod(position, windows)
+    half = max(1, ((windows - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    # The network permutes up to four times as many numbers as there are windows. Applying it again until the result
+    # is in range (cycle walking) is still a permutation.
+    while True:
+        left, right = index >> half, index & mask
+        for turn in range(FEISTEL_ROUNDS):
+            digest = hashlib.blake2b(f"{seed} {epoch} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(digest, "little") & mask)
+        index = left << half | right
+        if index < windows:
+            return index

@@ -16,7 +16,7 @@ QUICK_CPU_OPTIONS: dict[str, bool | int] = {
 
 
 def quick_cpu_options(mesh: Mesh | AbstractMesh) -> dict[str, bool | int] | None:
-    """None on accelerators. It leaves out any option that XLA_FLAGS sets, or that this XLA no longer has."""
+    """The options for `jax.jit`, less any that XLA_FLAGS sets or that this XLA lacks. None on accelerators."""
     if not isinstance(mesh, Mesh) or mesh.devices.flat[0].platform != "cpu":
         return None
     flags = os.environ.get("XLA_FLAGS", "")

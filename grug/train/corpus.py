@@ -24,19 +24,22 @@ if TYPE_CHECKING:
 
 # Raise this whenever the same files and tokenizer would give different tokens.
 CACHE_FORMAT = 1
-# Checkpoints hold a fingerprint, so other values would make every corpus seem changed.
+# Do not change these. Checkpoints store the fingerprint, so every resumed run would warn that its corpus has changed.
 _SAMPLES, _SAMPLE_BYTES = 128, 1 << 16
 
 
 class Corpus:
-    """Reads with `pread`: the pages of a memory map would count as the worker's own, and grow with the corpus."""
+    """Reads token ids from the token file by offset.
+
+    It uses `pread`, because the pages of a memory map would count as the worker's memory, and grow with the corpus.
+    """
 
     def __init__(self, file: IO[bytes], typecode: str) -> None:
         self._file, self._typecode, self._width = file, typecode, array(typecode).itemsize
         self.tokens = os.fstat(file.fileno()).st_size // self._width
 
     def fingerprint(self) -> str:
-        """Its size, and a checksum of stretches spread over it: reading it all could take hours."""
+        """The size, and a checksum of evenly spaced samples. Reading the whole corpus could take hours."""
         size, crc = self.tokens * self._width, 0
         for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
             crc = zlib.crc32(os.pread(self._file.fileno(), _SAMPLE_BYTES, start), crc)

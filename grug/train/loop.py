@@ -21,7 +21,7 @@ def train(worker: "Worker") -> None:
         open_corpus(data, config.trainer.model.vocab) as corpus,
         Batches(corpus, data, config.run.seed, training.batch_sharding) as batches,
     ):
-        _notice_changes(worker, corpus.fingerprint())
+        _warn_if_corpus_changed(worker, corpus.fingerprint())
         state = worker.restore_or_init(training.init_state)
         for step in worker.steps():
             state, metrics = training.step(state, batches.take(step))
@@ -33,7 +33,7 @@ def train(worker: "Worker") -> None:
                 )
 
 
-def _notice_changes(worker: "Worker", fingerprint: str) -> None:
+def _warn_if_corpus_changed(worker: "Worker", fingerprint: str) -> None:
     def compare(saved: str) -> None:
         if saved != fingerprint:
             print(

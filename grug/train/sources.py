@@ -11,12 +11,14 @@ import fsspec
 
 from grug.errors import ConfigError, GrugError, StorageError
 
-# What local disks, S3, GCS and HTTP report that changes whenever the content does. Locally, `created` is the ctime.
+# The metadata that changes with a file's content on local disks, S3, GCS and HTTP. Locally, `created` is the ctime.
 VERSION_FIELDS = ("size", "mtime", "created", "ETag", "etag", "generation", "LastModified", "Last-Modified")
 
 
 @dataclass(frozen=True)
 class Source:
+    """One file of the corpus. `version` changes whenever its content does."""
+
     filesystem: fsspec.AbstractFileSystem
     path: str
     version: str

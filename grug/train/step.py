@@ -40,14 +40,14 @@ class Training:
         offload = config.offload
         self.model = Transformer(model, mesh, jnp.dtype(compute_dtype_name(config)), offload.activations)
         self.batch_sharding = NamedSharding(mesh, self.model.batch_spec)
-        everywhere: Any = NamedSharding(mesh, PartitionSpec())
+        replicated: Any = NamedSharding(mesh, PartitionSpec())
         specs = param_specs(config.trainer.model, mesh.shape)
         params: Any = {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
         moments = on_host(params) if offload.optimizer else params
         self.state_sharding = TrainState(
             on_host(params) if offload.master_weights else params,
-            everywhere,
-            optax.ScaleByAdamState(everywhere, moments, moments),
+            replicated,
+            optax.ScaleByAdamState(replicated, moments, moments),
         )
 
         self.init_state: Callable[[], TrainState] = jax.jit(self._init_state, out_shardings=self.state_sharding)
@@ -56,7 +56,7 @@ class Training:
         self.step = jax.jit(
             self._step,
             in_shardings=(self.state_sharding, self.batch_sharding),
-            out_shardings=(self.state_sharding, everywhere),
+            out_shardings=(self.state_sharding, replicated),
             donate_argnums=0,
             compiler_options=quick_cpu_options(mesh),
         )
@@ -81,7 +81,10 @@ class Training:
         return TrainState(params, jnp.zeros((model.layers, model.experts), jnp.float32), initial_moments(params))
 
     def _init_by_leaf(self) -> TrainState:
-        """In one program, the compiler would make much of the state on the device before it moved any to the host."""
+        """Creates offloaded state one array at a time.
+
+        As a single program, it would build much of the state on the device before moving any to the host.
+        """
         described = weights(self.model.config)
 
         def create(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> Array:

@@ -21,6 +21,8 @@ UP_TO_LAST_WORD = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 
 class Tokenizer(Protocol):
+    """What building the corpus needs from a tokenizer."""
+
     size: int
     """One more than the largest id."""
     identity: str
@@ -32,6 +34,8 @@ class Tokenizer(Protocol):
 
 
 class ByteTokenizer:
+    """Makes each UTF-8 byte a token."""
+
     size = BYTE_VOCAB
     identity = BYTE_TOKENIZER
 
@@ -41,11 +45,13 @@ class ByteTokenizer:
 
 
 class HuggingFaceTokenizer:
+    """Feeds a `tokenizers.Tokenizer` text in batches of bounded size."""
+
     def __init__(self, inner: Any) -> None:
         # A published file may cut or pad its input to a model's context length.
         inner.no_truncation()
         inner.no_padding()
-        # A document that mentions a special token holds that text, and not that token.
+        # If a document contains the name of a special token, encode it as ordinary text.
         inner.encode_special_tokens = True
         self._inner = inner
         self.size: int = max(inner.get_vocab().values(), default=0) + 1

@@ -15,6 +15,8 @@ SMALLEST_SHARE_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class Box:
+    """A rectangular region of an array."""
+
     start: Shape
     shape: Shape
 

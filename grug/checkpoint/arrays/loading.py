@@ -67,7 +67,7 @@ class Loader:
             raise damaged(self._store, self._key, name, "is missing")
         if not shared and sum(part.size for box in touched if (part := box.overlap(chunk))) == chunk.size:
             self._store.uncache(f"{self._key}/{name}")
-        # A sound chunk from another place or another step passes its own checksum.
+        # A chunk copied from another place or step passes its own checksum, so compare with the writer's list too.
         process = leaf.writer(chunk)
         if crc != self._recorded(process).get(name):
             raise damaged(

@@ -1,4 +1,4 @@
-"""grug's own records within a checkpoint. docs/checkpoint-format.md describes them. No JAX here."""
+"""grug's own records within a checkpoint. docs/reference/checkpoint-format.md describes them. No JAX here."""
 
 import dataclasses
 import json
@@ -24,7 +24,7 @@ class Damaged(GrugError):
 
 @dataclass(frozen=True)
 class Receipt:
-    """One process's share of a save is durable."""
+    """Says that one process's share of a save is durable, with its size and any leaves that are not finite."""
 
     bytes: int
     non_finite: tuple[str, ...]
@@ -60,6 +60,8 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The index of a checkpoint, from which a restore finds every chunk."""
+
     world_size: int
     leaves: tuple[Leaf, ...]
     # The checksum of each file that only other readers need.

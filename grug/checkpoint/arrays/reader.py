@@ -24,8 +24,10 @@ from grug.storage import Store
 __all__ = ["Wanted", "read_extra", "restore"]
 
 _READ_THREADS = 8
-# The most is enough to keep every thread busy. For a small state, its fresh pages would cost more than they gain.
-_MOST_WINDOW_BYTES, _WINDOW_SHARE = 256 << 20, 8
+# The window is how much may be read ahead into host buffers. This much keeps every thread busy.
+_MAX_WINDOW_BYTES = 256 << 20
+# A small state gets a window of an eighth of its size, since faulting in more pages would cost more than it saves.
+_WINDOW_SHARE = 8
 _PROBLEMS_SHOWN = 20
 
 
@@ -89,7 +91,7 @@ def _as_saved(leaf: Leaf, mesh: Mesh | None) -> Sharding | None:
 
 
 class _Target:
-    """A leaf on its way into memory."""
+    """Assembles one restored leaf from the parts that are read for it."""
 
     def __init__(self, leaf: Leaf, sharding: Sharding | None) -> None:
         self.leaf = leaf
@@ -137,7 +139,7 @@ class _Target:
     def buffer(self, box: Box) -> np.ndarray:
         if self._sharding is None and self.leaf.kind != "jax":
             return np.empty(box.shape, self.dtype)
-        return transfer.landing_buffer(box.shape, self.dtype)
+        return transfer.restore_buffer(box.shape, self.dtype)
 
     def place(self, data: np.ndarray, part: Box, shard: Box) -> None:
         if self._sharding is None:
@@ -149,7 +151,7 @@ class _Target:
                 self._shards[device] = jax.device_put(data, home)
                 continue
             if device not in self._shards:
-                self._shards[device] = transfer.blank(shard.shape, _canonical(self.dtype), device)
+                self._shards[device] = transfer.zeros_on(shard.shape, _canonical(self.dtype), device)
             self._shards[device] = transfer.paste(self._shards[device], data, part.within(shard).start)
         # The host buffer is free only when the transfers have ended.
         jax.block_until_ready(list(self._shards.values()))
@@ -172,6 +174,8 @@ class _Target:
 
 @dataclass(frozen=True)
 class _Reading:
+    """Reads in flight for one batch of a target's boxes."""
+
     target: _Target
     shards: dict[Box, Box]
     buffers: dict[Box, np.ndarray]
@@ -181,7 +185,7 @@ class _Reading:
 def _window(targets: list[_Target]) -> int:
     """Room for two whole leaves lets one be read while the other is placed."""
     sizes = [target.own_bytes for target in targets]
-    return min(_MOST_WINDOW_BYTES, max(sum(sizes) // _WINDOW_SHARE, 2 * max(sizes, default=0)))
+    return min(_MAX_WINDOW_BYTES, max(sum(sizes) // _WINDOW_SHARE, 2 * max(sizes, default=0)))
 
 
 def _load(targets: list[_Target], loader: Loader, pool: ThreadPoolExecutor, window: int) -> None:
@@ -197,7 +201,7 @@ def _load(targets: list[_Target], loader: Loader, pool: ThreadPoolExecutor, wind
             reading.target.place(reading.buffers.pop(part), part, shard)
         return size
 
-    # Largest first: their buffers come and go while most of the state is not in memory yet.
+    # Largest first, to lower the peak: their buffers are then freed before most of the state is in memory.
     for target in sorted(targets, key=lambda target: -target.shard_bytes):
         for shards in target.batches(window):
             size = sum(part.size for part in shards) * target.dtype.itemsize

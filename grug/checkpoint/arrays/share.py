@@ -21,6 +21,8 @@ _Holders = tuple[Shape, list[list[int]]]
 
 @dataclass(frozen=True)
 class Chunk:
+    """The part of a leaf that becomes one file, and the array to copy it from."""
+
     leaf: Leaf
     box: Box
     source: Array
@@ -30,6 +32,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Share:
+    """One process's part in a save: the description of the whole tree, and the chunks that it writes."""
+
     # The number that stands for this process in Leaf.writers.
     process: int
     entries: list[Entry]
@@ -38,7 +42,7 @@ class Share:
 
 def plan_share(tree: Any, rank: int, world_size: int) -> Share:
     """Raises ConfigError naming every leaf that cannot be saved."""
-    # Shardings speak of JAX's process numbers, which on TPUs need not be the ranks.
+    # Shardings use JAX's process numbers, which on TPUs need not be the ranks.
     process = jax.process_index() if jax.process_count() == world_size else rank
     nodes = jax.tree_util.tree_flatten_with_path(tree, is_leaf=lambda node: empty_type(node) is not None)[0]
     names = [exact_name(path) for path, _ in nodes]
@@ -148,7 +152,7 @@ def _holders(array: Array, process: int, known: dict[Any, _Holders]) -> _Holders
 
 
 def _take_turns(group: tuple[int, ...], chunks: int, turns: Counter[tuple[int, ...]]) -> tuple[int, ...]:
-    """Continue where the same replicas left off, so that small arrays do not all fall to the first."""
+    """Deals chunks to replicas round-robin, carrying on from the last array so that small ones are spread too."""
     first = turns[group] % len(group)
     turns[group] += chunks
     return (group[first:] + group[:first])[:chunks] or group

@@ -29,18 +29,20 @@ def staging_buffer(nbytes: int) -> np.ndarray:
 
 
 class BufferPool:
+    """Allocates buffers of the given sizes in the background, and hands each out once."""
+
     def __init__(self, sizes: Sequence[int] = ()) -> None:
         self._ready: defaultdict[int, list[np.ndarray]] = defaultdict(list)
         self._stopped = threading.Event()
         self._threads = [
-            threading.Thread(target=self._touch, args=(sizes[n::_THREADS],), name="grug-spares", daemon=True)
+            threading.Thread(target=self._prefault, args=(sizes[n::_THREADS],), name="grug-spares", daemon=True)
             for n in range(min(_THREADS, len(sizes)))
         ]
         for thread in self._threads:
             thread.start()
 
     def stop(self, wanted: Sequence[int] = ()) -> None:
-        """Make no more, and keep only those that fit buffers of the `wanted` sizes."""
+        """Stop allocating, and free every buffer but one for each entry of `wanted`."""
         self._stopped.set()
         for thread in self._threads:
             thread.join()
@@ -55,14 +57,14 @@ class BufferPool:
         except IndexError:
             return staging_buffer(nbytes)
 
-    def _touch(self, sizes: Sequence[int]) -> None:
+    def _prefault(self, sizes: Sequence[int]) -> None:
         for size in sizes:
             if self._stopped.is_set():
                 return
             try:
                 buffer = staging_buffer(size)
             except MemoryError:
-                # The save itself reports this, if it is still so.
+                # If memory is still short when the save allocates, the save reports it.
                 return
             buffer[::PAGE_BYTES] = 0
             self._ready[size].append(buffer)

@@ -37,7 +37,8 @@ def blocks(array: np.ndarray) -> Iterator[np.ndarray]:
 
 def is_finite(block: np.ndarray) -> bool:
     if infinity := _INFINITY.get(block.dtype):
-        # numpy vectorises integer maxima, and not isfinite of 16-bit floats. One view sees each sign.
+        # numpy vectorises integer maxima, and not isfinite of 16-bit floats. The signed view checks positive
+        # values, and the unsigned view negative ones.
         return bool(block.view(np.int16).max() < infinity and block.view(np.uint16).max() < infinity + 0x8000)
     return not jnp.issubdtype(block.dtype, jnp.inexact) or bool(np.isfinite(block).all())
 
@@ -60,7 +61,7 @@ def copy_out(source: Array, box: Box, allocate: Callable[[int], np.ndarray] = st
         part = source[box.index]
     else:
         with jax.transfer_guard("allow"):
-            # An array keeps its host value for good once asked for it, so only a throwaway handle is asked.
+            # np.asarray caches its host copy on the array. Converting a temporary handle lets that copy be freed.
             handle = jax.make_array_from_single_device_arrays(source.shape, source.sharding, [source])
             if _is_viewable(source) or box.shape == source.shape:
                 part = np.asarray(handle)[box.index]
@@ -72,7 +73,7 @@ def copy_out(source: Array, box: Box, allocate: Callable[[int], np.ndarray] = st
     return copy
 
 
-def landing_buffer(shape: Shape, dtype: np.dtype) -> np.ndarray:
+def restore_buffer(shape: Shape, dtype: np.dtype) -> np.ndarray:
     """A host buffer that device_put copies.
 
     On CPU, JAX adopts a well-aligned buffer instead. It cannot donate what it has adopted, so the
@@ -81,7 +82,7 @@ def landing_buffer(shape: Shape, dtype: np.dtype) -> np.ndarray:
     return aligned(math.prod(shape) * dtype.itemsize, 64, min(dtype.itemsize, 8)).view(dtype).reshape(shape)
 
 
-def blank(shape: Shape, dtype: np.dtype, device: Any) -> jax.Array:
+def zeros_on(shape: Shape, dtype: np.dtype, device: Any) -> jax.Array:
     return jax.jit(_zeros, static_argnums=(0, 1), out_shardings=SingleDeviceSharding(device))(shape, dtype)
 
 

@@ -32,10 +32,10 @@ class Writer:
         self._world_size = world_size
         self._staging_bytes = staging_bytes
         self._finisher: threading.Thread | None = None
-        self._spares: BufferPool | None = None
+        self._pool: BufferPool | None = None
         self._sizes: list[int] = []
         self.staged_bytes = 0
-        """What the first copies of a save take, going by the last tree seen."""
+        """The size of the buffers that `prepare` allocates, for the last tree that was checked or saved."""
 
     def check(self, tree: Any) -> None:
         """Raise a ConfigError for any leaf that a save would refuse."""
@@ -43,12 +43,13 @@ class Writer:
 
     def prepare(self) -> None:
         """Begin to make the next save's buffers. No save may be in flight."""
-        self._spares = self._spares or BufferPool(self._sizes)
+        self._pool = self._pool or BufferPool(self._sizes)
 
     def unprepare(self) -> None:
-        if self._spares is not None:
-            self._spares.stop()
-            self._spares = None
+        """Free the buffers that `prepare` made."""
+        if self._pool is not None:
+            self._pool.stop()
+            self._pool = None
 
     def save(self, key: str, tree: Any, *, extra: bytes | None, on_done: Callable[[Receipt | Exception], None]) -> None:
         """Return once the tree may be donated or changed. `key` must be unused.
@@ -62,13 +63,13 @@ class Writer:
         jax.block_until_ready([chunk.source for chunk in share.chunks])
         del tree
         self._note_sizes(share.chunks)
-        spares, self._spares = self._spares or BufferPool(), None
-        spares.stop(self._sizes)
-        save = _Save(self._store, key, self._staging_bytes, spares)
+        pool, self._pool = self._pool or BufferPool(), None
+        pool.stop(self._sizes)
+        save = _Save(self._store, key, self._staging_bytes, pool)
         try:
             save.stage(share.chunks)
         finally:
-            spares.stop()
+            pool.stop()
 
         def finish() -> None:
             save.attempt(save.describe, share.entries if self._rank == 0 else None, self._world_size)
@@ -84,12 +85,12 @@ class Writer:
             self._finisher.join()
 
     def _note_sizes(self, chunks: list[Chunk]) -> None:
-        self._sizes = _first_sizes(chunks, self._staging_bytes)
+        self._sizes = _pool_sizes(chunks, self._staging_bytes)
         self.staged_bytes = sum(self._sizes)
 
 
 class _Budget:
-    """The bytes of host copies that may still be made."""
+    """A semaphore over bytes, which keeps a save's host copies within the staging limit."""
 
     def __init__(self, size: int, on_shortage: Callable[[], None]) -> None:
         self.size = size
@@ -113,13 +114,13 @@ class _Budget:
 class _Save:
     """One save in flight.
 
-    Buffers travel in lists that are emptied when their turn ends. A frame that an error keeps
-    alive then holds only an empty list.
+    Arrays and buffers are passed in one-element lists, which are cleared after use. A traceback keeps its frames
+    alive, and this way those frames hold empty lists instead of memory.
     """
 
-    def __init__(self, store: Store, key: str, staging_bytes: int, spares: BufferPool) -> None:
+    def __init__(self, store: Store, key: str, staging_bytes: int, pool: BufferPool) -> None:
         self._store = store
-        self._spares = spares
+        self._pool = pool
         self._key = key
         # Training waits for the copies, so writing holds off until they end or need room.
         self._may_write = threading.Event()
@@ -171,7 +172,7 @@ class _Save:
         return Receipt(sum(self._sizes.values()), tuple(sorted(self._non_finite)))
 
     def attempt(self, work: Callable[..., None], *arguments: Any) -> None:
-        """After one failure the rest is skipped, so an outage costs one timeout and not one for each file."""
+        """Run `work` and record its failure. After one, the rest is skipped, so an outage costs a single timeout."""
         if self._failures:
             return
         try:
@@ -184,7 +185,7 @@ class _Save:
         staged: list[np.ndarray] = []
 
         def copy() -> None:
-            staged.append(transfer.copy_out(held[0].source, held[0].box.within(held[0].source_box), self._spares.take))
+            staged.append(transfer.copy_out(held[0].source, held[0].box.within(held[0].source_box), self._pool.take))
 
         def write() -> None:
             self._may_write.wait()
@@ -232,10 +233,10 @@ def _size(chunk: Chunk) -> int:
     return chunk.box.size * chunk.source.dtype.itemsize
 
 
-def _first_sizes(chunks: list[Chunk], budget: int) -> list[int]:
-    """Of the copies that are made before any has to be written, less room for those that pass through another."""
-    passing = max((_size(chunk) * (transfer.copies_made(chunk.source) - 1) for chunk in chunks), default=0)
-    sizes, room = [], budget - _COPY_THREADS * passing
+def _pool_sizes(chunks: list[Chunk], budget: int) -> list[int]:
+    """The sizes of the first chunks that fit in the budget together, leaving room for each thread's temporary copy."""
+    temporary = max((_size(chunk) * (transfer.copies_made(chunk.source) - 1) for chunk in chunks), default=0)
+    sizes, room = [], budget - _COPY_THREADS * temporary
     for chunk in chunks:
         if (room := room - _size(chunk)) < 0:
             break
@@ -244,7 +245,7 @@ def _first_sizes(chunks: list[Chunk], budget: int) -> list[int]:
 
 
 def _without_frames(error: Exception) -> Exception:
-    """The frames of an error's traceback refer to buffers. An unexpected error keeps their text."""
+    """Drops the traceback, whose frames keep buffers alive. An unexpected error keeps its text as a note."""
     if not isinstance(error, GrugError):
         error.add_note("".join(traceback.format_tb(error.__traceback__)))
     link: BaseException | None = error

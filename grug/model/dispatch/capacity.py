@@ -23,5 +23,5 @@ def dispatch(x: Array, routes: Routes, weights: Weights, capacity_factor: float)
 
 
 def _is_on_cpu() -> bool:
-    """Packing has been measured only there."""
+    """Packing is used only on CPU, because its gain has been measured nowhere else."""
     return getattr(jax.sharding.get_abstract_mesh().abstract_device, "device_kind", None) == "cpu"

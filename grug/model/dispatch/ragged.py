@@ -31,6 +31,8 @@ class Transfer(NamedTuple):
 
 
 class Round(NamedTuple):
+    """One trip of rows to their experts and back."""
+
     there: Transfer
     back: Transfer
     group_sizes: Array
@@ -47,7 +49,7 @@ def dispatch(x: Array, routes: Routes, weights: Weights) -> tuple[Array, Array]:
     mesh = jax.sharding.get_abstract_mesh().shape
     peers = mesh.get(EXPERT_AXIS, 1)
     if peers == 1:
-        rows = _real(_swiglu(_real(rows, routes.counts), weights, routes.counts), routes.counts)
+        rows = _zero_padding(_swiglu(_zero_padding(rows, routes.counts), weights, routes.counts), routes.counts)
     else:
         counts = jax.lax.all_gather(routes.counts, EXPERT_AXIS).reshape(peers, peers, -1).astype(jnp.int32)
         worst = peers * tokens * min(top_k, counts.shape[2])
@@ -57,9 +59,8 @@ def dispatch(x: Array, routes: Routes, weights: Weights) -> tuple[Array, Array]:
         rows = _visit_experts(buffer, rows, weights, counts, -(-longest // buffer))
 
     rows = take(rows, positions, order[:, None])
-    return jnp.sum(rows.reshape(tokens, top_k, -1) * routes.weights[:, :, None], axis=1), jnp.zeros_like(
-        routes.counts[0]
-    )
+    combined = jnp.sum(rows.reshape(tokens, top_k, -1) * routes.weights[:, :, None], axis=1)
+    return combined, jnp.zeros_like(routes.counts[0])
 
 
 def _plan_round(counts: Array, first: Array, buffer: int) -> Round:
@@ -94,7 +95,7 @@ def _to_experts(rows: Array, plan: Round, buffer: int) -> Array:
     return _move(rows, jnp.broadcast_to(jnp.zeros_like(rows[0]), (buffer, rows.shape[1])), plan.there)
 
 
-def _real(rows: Array, group_sizes: Array) -> Array:
+def _zero_padding(rows: Array, group_sizes: Array) -> Array:
     """Zeroes the rows past the last group, which `ragged_dot` and its gradient need not write."""
     return jnp.where(jnp.arange(len(rows))[:, None] < jnp.sum(group_sizes), rows, 0)
 
