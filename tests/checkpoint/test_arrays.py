@@ -20,6 +20,7 @@ import optax
 import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from support.harness import PATIENCE
 from support.s3 import s3, s3_server  # noqa: F401
 
 from grug.checkpoint.arrays import grid, manifest, transfer
@@ -30,6 +31,7 @@ from grug.errors import ConfigError, StorageError
 from grug.storage import open_store
 
 MIB = 1 << 20
+PROGRAMS = Path(__file__).parent / "programs"
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -166,7 +168,7 @@ def test_restores_onto_another_mesh(store, small_chunks, target, staging):
 
 @pytest.mark.parametrize("kind", ["device", "pinned_host"])
 def test_the_accelerator_path_cuts_shards_where_they_are(store, small_chunks, monkeypatch, kind):
-    monkeypatch.setattr(transfer, "_is_viewable", lambda source: False)
+    monkeypatch.setattr(transfer, "is_viewable", lambda source: False)
     tree = [numbers(12, 40, sharding=on("x", kind=kind)), numbers(2, sharding=on(kind=kind))]
     assert_same(round_trip(store, tree), tree)
 
@@ -195,7 +197,7 @@ def test_the_state_may_be_donated_and_changed_as_soon_as_save_returns(store, mon
     tree = {"device": step(numbers(512, 512, sharding=on("x"))), "host": numbers(1000)}
     target, address = like(tree), tree["device"].addressable_data(0).unsafe_buffer_pointer()
     stepped, upload = threading.Event(), store.upload
-    monkeypatch.setattr(store, "upload", lambda *arguments: stepped.wait(60) and upload(*arguments))
+    monkeypatch.setattr(store, "upload", lambda *arguments: stepped.wait(PATIENCE) and upload(*arguments))
     writer = Writer(store, rank=0, world_size=1, staging_bytes=1 << 30)
     writer.save("c", tree, extra=None, on_done=lambda outcome: None)
     assert step(tree["device"]).addressable_data(0).unsafe_buffer_pointer() == address
@@ -355,6 +357,7 @@ def test_each_rank_gets_its_own_extra_and_rank_0_s_local_values(store):
     assert restore(store, "c", {"n": 0}, staging_bytes=MIB) == {"n": 10}
 
 
+@pytest.mark.slow
 def test_stock_orbax_restores_with_a_target_and_without(store):
     import orbax.checkpoint as ocp
 
@@ -379,6 +382,7 @@ def test_stock_orbax_restores_with_a_target_and_without(store):
     jax.tree.map(np.testing.assert_array_equal, ocp.PyTreeCheckpointer().restore(store.path("odd")), odd)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("staging", [100_000, 1 << 30])
 def test_saves_and_restores_on_s3(s3, staging):  # noqa: F811
     store = open_store(s3.url)
@@ -389,6 +393,7 @@ def test_saves_and_restores_on_s3(s3, staging):  # noqa: F811
         restore(store, "c", like(tree), staging_bytes=staging)
 
 
+@pytest.mark.slow
 def test_an_s3_outage_is_not_damage_and_holds_no_buffer(s3, monkeypatch, collector_off):  # noqa: F811
     monkeypatch.setattr("grug.storage.s3.PATIENCE_SECONDS", 0.3)
     store = open_store(s3.url)
@@ -399,37 +404,7 @@ def test_an_s3_outage_is_not_damage_and_holds_no_buffer(s3, monkeypatch, collect
             restore(store, "c", {}, staging_bytes=MIB)
 
 
-PROCESS = """
-import json, sys
-import jax, numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-from grug.checkpoint.arrays.reader import restore
-from grug.checkpoint.arrays.writer import Writer
-from grug.storage import open_store
-
-store, port, process = open_store(sys.argv[1]), sys.argv[2], int(sys.argv[3])
-address = f"127.0.0.1:{port}"
-jax.distributed.initialize(address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate")
-mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("x", "y"))
-values = np.arange(2048 * 1024, dtype=np.float32).reshape(2048, 1024)
-specs = {"sharded": P("x", "y"), "replicated": P(), "partly": P(None, "y")}
-like = {name: jax.ShapeDtypeStruct(values.shape, values.dtype, sharding=NamedSharding(mesh, spec))
-        for name, spec in specs.items()}
-like["rng"] = jax.ShapeDtypeStruct((), jax.random.key(0).dtype, sharding=NamedSharding(mesh, P()))
-like["weak"] = jax.ShapeDtypeStruct((), np.int32, sharding=NamedSharding(mesh, P()))
-like["local"] = jax.ShapeDtypeStruct((3,), np.int32)
-state = restore(store, "one", like, staging_bytes=1 << 22)
-assert state["weak"].weak_type
-for name in specs:
-    for shard in state[name].addressable_shards:
-        np.testing.assert_array_equal(shard.data, values[shard.index])
-# The ranks are deliberately not JAX's process numbers.
-writer = Writer(store, rank=1 - process, world_size=2, staging_bytes=1 << 23)
-writer.save("two", state, extra=None, on_done=lambda receipt: print(json.dumps(receipt.bytes)))
-writer.wait()
-"""
-
-
+@pytest.mark.slow
 def test_two_processes_resume_from_one_and_split_the_writing(store):
     tree = dict.fromkeys(("sharded", "replicated", "partly"), numbers(2048, 1024, sharding=on("y")))
     tree |= {"rng": jax.random.key(5), "weak": jnp.asarray(4), "local": jnp.arange(3)}
@@ -437,7 +412,7 @@ def test_two_processes_resume_from_one_and_split_the_writing(store):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
-    command = [sys.executable, "-c", PROCESS, store.url, str(port)]
+    command = [sys.executable, PROGRAMS / "restore_and_save.py", store.url, str(port)]
     processes = [subprocess.Popen([*command, str(n)], env=env, stdout=subprocess.PIPE, text=True) for n in range(2)]
     try:
         outputs = [process.communicate(timeout=120)[0] for process in processes]

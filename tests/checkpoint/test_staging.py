@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from grug.checkpoint.cadence import steps_until_due
 from grug.storage import open_store
 
 MIB = 2**20
+SCENARIOS = Path(__file__).parent / "programs/staging_buffers.py"
 
 
 @pytest.fixture
@@ -71,9 +73,7 @@ def test_the_steps_until_the_next_save(step, settings, expected):
 
 
 def test_a_worker_holds_buffers_only_just_before_a_save(cli):
-    held = "print('step', step, 'holds', worker._saver._writer._spares is not None)"
-    hooks = loop(f"after:if step in (2, 19): {held}", f"after:if step == 19: worker.wait_for_save(); {held}")
-    text = cli.run(*ALONE, "run.steps=20", "checkpoint.every_steps=20", *hooks)
+    text = cli.run(*ALONE, "run.steps=20", "checkpoint.every_steps=20", *loop(SCENARIOS, "BeforeASave"))
     assert [line.partition("] ")[2] for line in text.splitlines() if " holds " in line] == [
         "step 2 holds False",
         "step 19 holds True",
@@ -83,7 +83,5 @@ def test_a_worker_holds_buffers_only_just_before_a_save(cli):
 
 @pytest.mark.parametrize(("decay", "holds"), [(600_000, True), (0, False)])
 def test_a_save_within_the_decay_of_the_last_takes_its_buffers_back_at_once(cli, decay, holds):
-    saved = "after:if step == 20: worker._saver.wait_quietly()"
-    hooks = loop(saved, "after:if step == 21: print('holds', worker._saver._writer._spares is not None)")
     settings = ["run.steps=40", "checkpoint.every_steps=20", f"allocator.dirty_decay_ms={decay}"]
-    assert f"holds {holds}" in cli.run(*ALONE, *settings, *hooks)
+    assert f"holds {holds}" in cli.run(*ALONE, *settings, *loop(SCENARIOS, "AfterASave"))

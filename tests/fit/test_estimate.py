@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -103,7 +104,8 @@ def test_what_cannot_be_checked_says_why(capsys, words, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [[], [*H100, "--fit"]])
 def test_planning_imports_neither_jax_nor_ray(words):
-    source = "import sys, grug.cli.main as m; assert not m.main() and not {'jax', 'ray', 'libtpu'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", source, "plan", "olmoe-1b-7b", *words], check=True, capture_output=True)
+    program = Path(__file__).parent / "programs/plan_without_jax.py"
+    subprocess.run([sys.executable, program, "plan", "olmoe-1b-7b", *words], check=True, capture_output=True)

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.harness import eventually
@@ -80,25 +81,10 @@ def test_the_plans_flags_reach_the_compiler(cli, config, variable):
     assert re.search("rejects a flag: .*xla_no_such_flag", done.stderr)
 
 
+@pytest.mark.slow
 @needs_libtpu
 def test_every_kind_of_slice_has_the_devices_and_memory_of_its_profile():
-    source = """if True:
-        from grug.config.loading import load
-        from grug.config.schema import LaunchConfig
-        from grug.fit.compiling import absent_devices
-        from grug.worker.runtime import build_mesh
-
-        for kind in "v4:2x2x1 v4:4x4x4 v5p:2x2x2 v5p:4x4x8 v5e:1x1 v5e:2x4 v6e:2x4 v6e:8x8".split():
-            for slices in (1, 2):
-                accelerator, topology = kind.split(":")
-                words = [f"cluster.accelerator={accelerator}", f"cluster.topology={topology}"]
-                resolved = load(LaunchConfig(), [*words, f"cluster.slices={slices}", "trainer.data.batch=256"])
-                cluster = resolved.config.cluster
-                devices = absent_devices(cluster)
-                assert build_mesh(resolved.mesh, devices, slices).size == len(devices) == cluster.devices, kind
-                assert 0.95 < devices[0].device_memory_bytes_limit / cluster.profile.device_memory < 1.02, kind
-    """
-    child = with_libtpu("-c", source)
+    child = with_libtpu(Path(__file__).parent / "programs/describe_slices.py")
     assert child.returncode == 0, child.stderr
 
 

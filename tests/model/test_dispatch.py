@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.sharding import PartitionSpec
 from support.meshes import mesh_of, run_once
 
@@ -52,6 +53,7 @@ def test_the_router_bias_moves_towards_idle_experts():
     assert bias.tolist() == [[-0.5, 0, 0.5, 0.5]]
 
 
+@pytest.mark.slow
 def test_the_gates_own_gradient_is_that_of_its_formula():
     gate, up = 4 * jax.random.normal(jax.random.key(0), (2, 64))
     ours = jax.grad(lambda *both: jnp.sum(jnp.sin(gated(*both))), (0, 1))(gate, up)

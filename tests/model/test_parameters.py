@@ -6,6 +6,8 @@ from grug.config.sections.trainer import ModelConfig
 from grug.model.parameters import initial_params
 from grug.shapes import weights
 
+pytestmark = pytest.mark.slow
+
 MODEL = ModelConfig(hidden=256, experts=2)
 
 

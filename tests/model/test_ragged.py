@@ -69,6 +69,7 @@ def dense(x, shares, weights, experts):
     return jnp.einsum("etw,tke,tk->tw", everywhere, jax.nn.one_hot(experts, EXPERTS), shares)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [1, 2, 4])
 def test_results_and_gradients_equal_the_dense_layer_however_skewed_the_router(groups, monkeypatch):
     monkeypatch.setattr(jax.lax, "ragged_all_to_all", emulated_all_to_all)
@@ -97,6 +98,7 @@ def test_results_and_gradients_equal_the_dense_layer_however_skewed_the_router(g
         np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-3, equal_nan=False)
 
 
+@pytest.mark.slow
 def test_a_535b_step_lowers_for_cuda_with_a_buffer_near_the_size_of_a_devices_own_choices():
     model = ModelConfig(48, 6144, 48, 12, 128, 128_256, 384, 8, 3072, 3072, 2, capacity_factor=None)
     trainer = TrainerConfig(model, DataConfig(batch=11_264, sequence=4096))
@@ -108,6 +110,7 @@ def test_a_535b_step_lowers_for_cuda_with_a_buffer_near_the_size_of_a_devices_ow
     assert results == {f"tensor<{rows}x3072xbf16>" for rows in (choices, choices * 5 // 4)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("accelerator", "topology", "is_ragged"), [("v5p", "2x2x2", True), ("v6e", "2x4", True), ("v5e", "4x8", False)]
 )

@@ -16,6 +16,8 @@ from grug.model import blocks
 from grug.model.dispatch import capacity, packing
 from grug.model.transformer import Batch, Transformer
 
+pytestmark = pytest.mark.slow
+
 PLAIN = ModelConfig(
     layers=2, hidden=24, heads=4, kv_heads=2, head_dim=8, vocab=40, expert_hidden=20, capacity_factor=None
 )

@@ -11,6 +11,8 @@ from grug.config.loading import load
 from grug.model.transformer import Transformer
 from grug.shapes import weights
 
+pytestmark = pytest.mark.slow
+
 REASON = "optional: run scripts/test-optional transformers"
 torch = pytest.importorskip("torch", reason=REASON)
 transformers = pytest.importorskip("transformers", reason=REASON)

@@ -44,6 +44,7 @@ def updater(optimizer):
     return update
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [

@@ -34,6 +34,7 @@ def evaluate(reference, policy, length):
     return forward(reference.into(policy), length)
 
 
+@pytest.mark.slow
 def test_a_table_that_grows_after_the_snapshot_does_no_harm():
     policy = new_policy(128)
     reference, before = grug.Reference.of(policy, derived=["rotary"]), forward(policy, 128)
@@ -43,6 +44,7 @@ def test_a_table_that_grows_after_the_snapshot_does_no_harm():
     assert not any("rotary" in path for path in reference.arrays)
 
 
+@pytest.mark.slow
 def test_a_router_bias_that_moves_in_the_policy_stays_frozen_in_host_memory():
     policy = new_policy()
     reference, before = grug.Reference.of(policy, derived=["rotary"]), np.array(forward(policy, 8))

@@ -41,6 +41,7 @@ def trained(offload):
     return state, losses
 
 
+@pytest.mark.slow
 def test_offload_changes_where_the_state_is_and_nothing_else(monkeypatch):
     monkeypatch.setitem(QUICK_CPU_OPTIONS, "xla_backend_optimization_level", 0)
     monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 4096)
@@ -61,6 +62,7 @@ def test_two_processes_resume_across_changes_of_the_switches(cli, tmp_path_facto
     assert dict(cli.losses()) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("counts", [(0, 3), pytest.param((0, 1, 2, 3), marks=optional)], ids=["together", "one-by-one"])
 def test_the_switches_take_their_state_off_a_tpu_and_the_host_holds_one_copy(counts):
     smaller = {"hidden": 512, "heads": 1, "kv_heads": 1, "vocab": 256, "top_k": 1, "expert_hidden": 512, "layers": 32}
@@ -77,6 +79,7 @@ def test_the_switches_take_their_state_off_a_tpu_and_the_host_holds_one_copy(cou
     assert [peak["host"] for peak in peaks] == pytest.approx(moved.tolist(), rel=0.001)
 
 
+@pytest.mark.slow
 def test_a_535b_step_with_everything_offloaded_lowers_for_cuda():
     model = ModelConfig(48, 6144, 48, 12, 128, 128_256, 384, 8, 3072, 3072, 2, remat=False)
     trainer = TrainerConfig(model, DataConfig(batch=11_264, sequence=4096))

@@ -12,6 +12,7 @@ import fsspec
 import pytest
 import tokenizers
 import zstandard
+from support.harness import ROOT
 
 from grug.config.sections.trainer import DataConfig
 from grug.errors import ConfigError
@@ -88,9 +89,11 @@ def test_check_names_every_path_that_matches_nothing():
         check(DataConfig(tokenizer="gone.json"))
 
 
+@pytest.mark.slow
 def test_check_imports_neither_jax_nor_numpy():
-    code = "import sys, grug.train.corpus; assert not {'jax', 'numpy'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    command = [sys.executable, ROOT / "tests/programs/modules_imported_by.py", "grug.train.corpus"]
+    imported = set(subprocess.check_output(command, text=True).split())
+    assert "grug.train.corpus" in imported and not {"jax", "numpy"} & imported
 
 
 @pytest.mark.parametrize(
@@ -146,6 +149,7 @@ def test_an_unwritable_cache_names_its_setting():
         tokens(path, cache_dir="a.txt/cache")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl.gz"])
 def test_memory_stays_far_below_the_size_of_the_corpus(name):
     content = (json.dumps({"text": PROSE * 100}) + "\n").encode() * 2000

@@ -13,6 +13,8 @@ from grug.errors import RunFailed
 from grug.train.compiler import QUICK_CPU_OPTIONS
 from grug.train.loop import train
 
+pytestmark = pytest.mark.slow
+
 MODEL = ModelConfig(layers=1, hidden=32, head_dim=8, expert_hidden=16, router_bias_rate=1e-3, remat=False)
 CONFIG = LaunchConfig(trainer=TrainerConfig(MODEL, DataConfig(batch=8, sequence=32), OptimizerConfig(1e-2)))
 

@@ -18,6 +18,7 @@ from grug.train.optimizer import apply_gradients, initial_moments, learning_rate
 from grug.train.step import Training
 
 
+@pytest.mark.slow
 def test_initial_weights_do_not_depend_on_the_mesh():
     config = LaunchConfig(trainer=TrainerConfig(ModelConfig(layers=1, vocab=512)))
     alone, spread = (Training(config, mesh).init_state() for mesh in (mesh_of(data=1), mesh_of(data=2, expert=2)))
@@ -27,6 +28,7 @@ def test_initial_weights_do_not_depend_on_the_mesh():
             assert tree[name].addressable_shards[0].data.size * 4 == tree[name].size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("platform", "capacity_factor"), [("cuda", 1.25), ("tpu", None)])
 def test_a_535b_step_lowers_for_704_absent_devices(platform, capacity_factor):
     model = ModelConfig(
@@ -84,6 +86,7 @@ def test_compiler_options_yield_to_xla_flags_and_to_an_xla_that_lacks_them(monke
     assert compiler.quick_cpu_options(mesh) == {"xla_llvm_disable_expensive_passes": True}
 
 
+@pytest.mark.slow
 def test_one_device_trains_without_drops():
     sizes = ["cluster.processes_per_node=1", "cluster.devices_per_process=1", "mesh.expert=1"]
     config = grug.load("tiny", [*sizes, "trainer.model.capacity_factor=null"], shell={}).config

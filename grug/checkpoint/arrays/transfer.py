@@ -49,7 +49,7 @@ def is_host_memory(sharding: Sharding) -> bool:
 
 def copies_made(source: Array) -> int:
     """How many host copies of a part exist at once while `copy_out` runs."""
-    if _is_viewable(source):
+    if is_viewable(source):
         return 1
     # A slice in host memory, numpy's copy of that, and the result.
     return 3 if isinstance(source, jax.Array) and is_host_memory(source.sharding) else 2
@@ -63,7 +63,7 @@ def copy_out(source: Array, box: Box, allocate: Callable[[int], np.ndarray] = st
         with jax.transfer_guard("allow"):
             # np.asarray caches its host copy on the array. Converting a temporary handle lets that copy be freed.
             handle = jax.make_array_from_single_device_arrays(source.shape, source.sharding, [source])
-            if _is_viewable(source) or box.shape == source.shape:
+            if is_viewable(source) or box.shape == source.shape:
                 part = np.asarray(handle)[box.index]
             else:
                 start = jax.device_put(np.array(box.start, np.uint32), source.sharding)
@@ -91,7 +91,8 @@ def paste(target: jax.Array, part: np.ndarray, start: Shape) -> jax.Array:
     return _paste(target, *jax.device_put((part, np.array(start, np.uint32)), target.sharding)).block_until_ready()
 
 
-def _is_viewable(source: Array) -> bool:
+def is_viewable(source: Array) -> bool:
+    """Whether numpy can read the array where it is, without a copy."""
     if isinstance(source, np.ndarray):
         return True
     is_packed = jax.dtypes.itemsize_bits(source.dtype) < 8 and source.dtype != np.bool_
