@@ -38,8 +38,7 @@ def program(path, *args):
 
 def loop(*scenario):
     """The words that make support/loop.py the workers' command: `loop()`, or `loop(file, class_name, *args)`."""
-    entry = "string_loop.py" if scenario and isinstance(scenario[0], str) else "run_loop.py"
-    return ["--", sys.executable, "-P", str(Path(__file__).with_name(entry)), *map(str, scenario)]
+    return ["--", sys.executable, "-P", str(Path(__file__).with_name("run_loop.py")), *map(str, scenario)]
 
 
 def eventually(condition, what="the condition"):
