@@ -85,7 +85,7 @@ def test_an_update_that_pieces_would_get_wrong_is_refused(optimizer, message, sh
         state = grug.on_host((params, optimizer.init(params)))
         return grug.update_in_pieces(updater(optimizer), state, params, shardings)
 
-    with pytest.raises(GrugError, match=message):
+    with jax.set_mesh(shardings["w"].mesh), pytest.raises(GrugError, match=message):
         jax.eval_shape(step, drawn(0, shardings))
 
 
@@ -98,7 +98,7 @@ def test_labels_that_depend_on_the_weights_present_fail_with_the_fix(shardings):
         state = grug.on_host((params, optimizer.init(params)))
         return grug.update_in_pieces(updater(optimizer), state, params, shardings)
 
-    with pytest.raises(ValueError, match="as a tree"):
+    with jax.set_mesh(shardings["w"].mesh), pytest.raises(ValueError, match="as a tree"):
         jax.eval_shape(step, drawn(0, shardings))
 
 
