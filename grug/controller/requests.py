@@ -19,6 +19,8 @@ from grug.text import change_text, ranks_text
 _CLOSING_SECONDS = 5.0
 # A process applies a decay within a second, unless it is frozen or never releases the GIL.
 _DECAY_SECONDS = 60.0
+# No supervisor has been given the config yet, so the workers start with whatever it then says.
+_BEFORE_WORKERS = (Phase.OPENING, Phase.PLACING, Phase.RESERVING)
 _RELAUNCH = "Use `grug stop`, and then `grug resume` with the new value."
 
 
@@ -102,7 +104,7 @@ def _answer(state: State, request: Request, /, **fields: Any) -> None:
 
 
 def _take_change(state: State, request: SetRequest) -> bool:
-    if state.change is not None or state.phase not in (Phase.OPENING, Phase.PLACING, Phase.TRAINING):
+    if state.change is not None or state.phase not in (*_BEFORE_WORKERS, Phase.TRAINING):
         return False
     if (refusal := _out_of_reach(state, request)) is not None:
         _answer(state, request, error=refusal, refused=True)
@@ -144,8 +146,7 @@ def advance_change(state: State) -> None:
     change = state.change
     if change is None or change.stored is None:
         return
-    if state.phase in (Phase.OPENING, Phase.PLACING, Phase.CLOSING):
-        # No worker has the old values, and the next ones start with the new.
+    if state.phase in (*_BEFORE_WORKERS, Phase.CLOSING):
         _end_change(state, changes=change.stored, read_back=[])
         return
     if change.sent_at is None:
@@ -161,7 +162,10 @@ def advance_change(state: State) -> None:
             "with.",
         )
     elif not (change.owing_decay or change.owing_cadence):
-        _end_change(state, changes=change.stored, read_back=[rank.rank for rank in _training_ranks(state)])
+        # A cadence that was stored while a command was starting cannot reach it.
+        reached = not change.cadence or strategy(state).follows_cadence
+        ranks = [rank.rank for rank in _training_ranks(state)] if reached else []
+        _end_change(state, changes=change.stored, read_back=ranks)
 
 
 def _send_change(state: State, change: LiveChange) -> None:

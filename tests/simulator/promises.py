@@ -46,6 +46,8 @@ class Promises:
         self.line = list(range(1, max(sim.scenario.stored_steps, default=0) + 1))
         """The steps that the run's history keeps."""
         self.lost_steps = set()
+        self.lost_preemption = False
+        self.reported_at_stop = 0
         self.open_requests = {}
         self.stop_answers = []
         self.interrupts = 0
@@ -61,6 +63,7 @@ class Promises:
     def message_lost(self, envelope):
         if envelope.rank == 0 and isinstance(envelope.message, protocol.StepDone | protocol.StepSeen):
             self.lost_steps.add(envelope.message.step)
+        self.lost_preemption |= isinstance(envelope.message, protocol.Preempted)
 
     def check(self, event, caused):
         """After every event."""
@@ -74,6 +77,8 @@ class Promises:
         self._check_deadlines(event)
 
     def _note(self, event):
+        if isinstance(event, events.StopRequest | events.Signal):
+            self.reported_at_stop = max(self.line, default=0)
         match event:
             case events.Committed(checkpoint):
                 self.committing.discard(checkpoint.key)
@@ -244,7 +249,8 @@ class Promises:
                 require(
                     saved == last or not scenario.checkpoint.at_end, VERDICT, f"it finished with step {saved} saved"
                 )
-            else:
+            elif not self.lost_preemption:
+                # That message is all that tells a command's exit 0 after SIGTERM from its finishing.
                 done = max([trained, *self.lost_steps, *self.storage.markers])
                 require(done == last, VERDICT, f"it finished at step {done}")
         kinds = [kind for kind, _ in self.harm]
@@ -255,7 +261,8 @@ class Promises:
             require(finish.state == "finished" or (kinds and not recoverable), VERDICT, f"{kinds} ended the run")
         if kinds in (["stop"], ["sigterm"], ["sigint"]) and self.is_worker and finish.state != "finished":
             require(finish.state == "stopped", VERDICT, f"a stop ended as {finish.state}")
-            require((saved or 0) >= trained, VERDICT, f"a stop saved step {saved}, and {trained} were trained")
+            reported = self.reported_at_stop
+            require((saved or 0) >= reported, VERDICT, f"a stop saved step {saved}, and {reported} was reported")
 
 
 def _longest_silences(scenario):

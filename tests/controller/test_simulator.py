@@ -1,0 +1,97 @@
+"""The simulator finds no broken promise in the controller, and does find each bug that is planted in it."""
+
+import subprocess
+from dataclasses import replace
+
+import pytest
+from simulator import promises
+from simulator.promises import BrokenPromise
+from simulator.scenario import from_seed
+from simulator.simulation import Simulation, simulate
+from support.harness import ROOT
+
+from grug.checkpoint.catalog import Catalog
+from grug.controller import checkpoints, messages
+from grug.controller.hangs import Watchdog
+from grug.controller.state import Attempt, Phase
+
+# Each of these broke a promise once.
+REGRESSIONS = [8241]
+
+
+@pytest.mark.parametrize(
+    "seeds", [REGRESSIONS, range(500), pytest.param(range(500, 5000), marks=pytest.mark.slow)], ids=str
+)
+def test_the_controller_keeps_its_promises(seeds):
+    for seed in seeds:
+        assert simulate(from_seed(seed)).state.phase is Phase.ENDED
+
+
+def test_the_seeds_reach_every_lasting_phase_and_every_ending():
+    runs = [simulate(from_seed(seed)) for seed in range(200)]
+    seen = {what for run in runs for _, what, _ in run.log if isinstance(what, str)}
+    assert {phase.name for phase in Phase if f"phase {phase.name}" not in seen} == {"NEW"}
+    assert {run.finish.state for run in runs} == {"finished", "stopped", "failed"}
+
+
+@pytest.mark.slow
+def test_a_seed_replays_exactly_in_another_process():
+    seed = next(seed for seed in range(100) if len(simulate(from_seed(seed)).records("ended")) > 2)
+    command = [ROOT / "scripts/simulate", "--first-seed", str(seed), "--trace"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed.partition("\n")[2] == "\n".join(simulate(from_seed(seed)).trace()) + "\n"
+
+
+def commits_despite_a_failed_share(patch):
+    real = checkpoints.share_saved
+    patch(checkpoints, "share_saved", lambda state, rank, share: real(state, rank, replace(share, error=None)))
+
+
+def expires_the_newest_checkpoint_too(patch):
+    def expire(catalog, keep_last):
+        for checkpoint in [each for each in catalog if each.sound][: -keep_last + 1 or None]:
+            catalog.put(replace(checkpoint, committed=checkpoint.permanent))
+
+    patch(Catalog, "expire", expire)
+
+
+def takes_messages_of_an_earlier_attempt(patch):
+    real = messages.receive
+    patch(messages, "receive", lambda state, envelope: real(state, envelope._replace(attempt=state.attempt.number)))
+
+
+def answers_a_save_with_an_older_checkpoint(patch):
+    real = checkpoints.answer_saves
+    patch(checkpoints, "answer_saves", lambda state, requests, error: real(state, requests, None))
+
+
+def blames_whoever_complains_first(patch):
+    patch(Attempt, "add_failure", lambda attempt, failure: setattr(attempt, "cause", attempt.cause or failure))
+
+
+def gives_a_save_no_deadline(patch):
+    real = Watchdog.overdue
+    patch(Watchdog, "overdue", lambda watchdog, save, now: real(watchdog, save and (save[0], now), now))
+
+
+@pytest.mark.parametrize(
+    ("plant", "promise"),
+    [
+        (commits_despite_a_failed_share, promises.WHOLE),
+        (expires_the_newest_checkpoint_too, promises.KEPT),
+        pytest.param(takes_messages_of_an_earlier_attempt, promises.STEPS, marks=pytest.mark.slow),
+        (answers_a_save_with_an_older_checkpoint, promises.ANSWERS),
+        (blames_whoever_complains_first, promises.BLAME),
+        (gives_a_save_no_deadline, promises.DEADLINES),
+    ],
+)
+def test_a_planted_bug_breaks_its_promise(plant, promise, monkeypatch):
+    plant(monkeypatch.setattr)
+    for seed in range(5000):
+        try:
+            Simulation(from_seed(seed)).run()
+        except BrokenPromise as error:
+            if str(error).startswith(f"seed {seed}: {promise}"):
+                assert len(str(error).splitlines()) < 150
+                return
+    pytest.fail(f"no seed noticed that the controller {plant.__name__.replace('_', ' ')}")
