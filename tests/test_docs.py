@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 import pytest
-from support.harness import LOCAL, ROOT
+from support.harness import LOCAL, ROOT, program
 
 README = ROOT / "README.md"
 DOCS = sorted((ROOT / "docs").rglob("*.md"))
@@ -43,5 +43,6 @@ def test_the_readme_links_to_every_page():
 
 def test_the_loop_in_the_manual_trains(cli):
     source = re.search(r"```python\n(.*?)```", (ROOT / "docs/guides/worker.md").read_text(), re.DOTALL)[1]
-    cli.run(LOCAL, "run.steps=20", *cli.script(source))
+    (cli.folder / "train.py").write_text(source)
+    cli.run(LOCAL, "run.steps=20", *program(cli.folder / "train.py"))
     assert cli.losses()[-1][1] < cli.losses()[0][1] / 2

@@ -15,7 +15,7 @@ from grug.rundir.directory import RunDirectory, encode
 _NAME = re.compile(r"step-(\d+)-attempt-(\d+)-([0-9a-f]+)")
 
 
-def survey(directory: RunDirectory, run_id: str, once_committed: Collection[str] = ()) -> list[Checkpoint]:
+def list_checkpoints(directory: RunDirectory, run_id: str, once_committed: Collection[str] = ()) -> list[Checkpoint]:
     """Every checkpoint that this run began, oldest first.
 
     `once_committed` holds keys known to have been committed. It tells a lost commit record from a save

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from grug.cli.commands import COMMANDS
 from grug.errors import EXIT_BAD_CONFIG, EXIT_FAILED, EXIT_FINISHED, ConfigError, GrugError
+from grug.launcher.output import print_unless_stalled
 
 _EXIT_INTERRUPTED = 130
 
@@ -22,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return code
     except GrugError as error:
-        print(error, file=sys.stderr)
+        # A run that has failed must exit even if nothing reads its output.
+        print_unless_stalled(str(error), sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
         return _EXIT_INTERRUPTED

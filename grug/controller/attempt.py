@@ -228,7 +228,7 @@ def _investigate(state: State, what: str) -> None:
         _kill(state)
     else:
         attempt.phase_before_diagnosis = state.phase
-        attempt.stacks.clear()
+        attempt.stacks, attempt.owing_stacks = {}, {rank.rank for rank in attempt.running_ranks()}
         state.enter(Phase.DIAGNOSING)
         state.send(DumpStacks())
 
@@ -238,7 +238,7 @@ def diagnosing(state: State) -> None:
     if attempt.all_gone or state.stop.is_urgent:
         attempt.cut_short = not attempt.all_gone
         _kill(state)
-    elif len(attempt.stacks) + len(attempt.gone) < len(attempt.ranks) and state.phase_seconds < _STACKS_SECONDS:
+    elif attempt.owing_stacks and state.phase_seconds < _STACKS_SECONDS:
         return
     elif attempt.cause is None and strategy(state).excuses_hang(state):
         attempt.overdue = None

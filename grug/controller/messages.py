@@ -92,6 +92,7 @@ def _from_worker(state: State, rank: Rank, message: protocol.Message) -> None:
             requests.cadence_read_back(state, rank, settings)
         case protocol.Leaving(step):
             attempt.left.add(rank.rank)
+            attempt.highest_step = max(step, attempt.highest_step or 0)
             attempt.in_loop.discard(rank.rank)
             attempt.watchdog.left(rank.rank, state.now)
             _position(state, rank, step)
@@ -123,6 +124,7 @@ def _from_supervisor(state: State, rank: Rank, message: protocol.Message) -> Non
             _running(state, rank, message)
         case protocol.Stacks():
             attempt.stacks[rank.rank] = message
+            attempt.owing_stacks.discard(rank.rank)
         case protocol.Preempted(reason):
             _preempted(state, rank, reason)
         case protocol.Lost(reason) if rank.rank not in attempt.gone:
@@ -192,6 +194,7 @@ def _preempted(state: State, rank: Rank, reason: str) -> None:
 
 def _mark_gone(state: State, rank: Rank) -> None:
     state.attempt.gone.add(rank.rank)
+    state.attempt.owing_stacks.discard(rank.rank)
     state.attempt.watchdog.forget(rank.rank)
     checkpoints.rank_gone(state, rank.rank)
     requests.rank_done(state, rank)

@@ -173,6 +173,7 @@ class Attempt:
     overdue: Overdue | None = None
     phase_before_diagnosis: Phase = Phase.TRAINING
     stacks: dict[int, Stacks] = field(default_factory=dict)
+    owing_stacks: set[int] = field(default_factory=set)
     stacks_path: str | None = None
     compiling_since: float | None = None
     """When a watched command was first found compiling, since its last step."""

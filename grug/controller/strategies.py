@@ -87,7 +87,8 @@ class WorkerStrategy:
         attempt, newest = state.attempt, state.catalog.newest
         if not attempt.restore.done or newest is None:
             return failure is None and attempt.started and attempt.all_left
-        left_by_choice = attempt.barrier.stop_step is None and attempt.all_left
+        stop_step = attempt.barrier.stop_step
+        left_by_choice = attempt.all_left and (stop_step is None or (attempt.highest_step or 0) < stop_step)
         return state.step_after(newest.step) is None or (left_by_choice and attempt.save_error is None)
 
 

@@ -112,7 +112,7 @@ def _begin_launch(
     now: float,
 ) -> State:
     """Read what earlier launches have left, store this one, and give the controller's first state."""
-    catalog = Catalog(manager.survey(directory, run_id, (directory.status() or {}).get("committed", [])))
+    catalog = Catalog(manager.list_checkpoints(directory, run_id, (directory.status() or {}).get("committed", [])))
     if kept := still_set(directory, resolved):
         resolved = with_live(resolved, kept)
         console.say(f"kept from `grug set`: {' '.join(f'{key}={text}' for key, text in kept.items())}")

@@ -42,7 +42,7 @@ def find_source(resolved: Resolved) -> InitSource | None:
         directory = RunDirectory.existing((parts[1] or ".") if parts else url)
     except ConfigError as error:
         raise ConfigError(f"run.init_from={url} is no checkpoint of a run: {error}") from None
-    sound = [each for each in manager.survey(directory, (directory.identity() or {})["id"]) if each.sound]
+    sound = [each for each in manager.list_checkpoints(directory, (directory.identity() or {})["id"]) if each.sound]
     chosen = [each for each in sound if parts is None or each.key == parts[2]]
     if not chosen:
         others = f"The newest there is {directory.store.path(sound[-1].key)}." if sound else "That run has none."

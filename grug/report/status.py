@@ -45,7 +45,7 @@ def read_status(directory: RunDirectory) -> dict[str, Any]:
         status |= {"state": "pending", "workers": [], "failure": None}
     elif lease is None and status["state"] in LIVE_STATES and live_owner(directory) is None:
         status["state"] = "lost"
-    checkpoints = manager.survey(directory, identity["id"], status.pop("committed", []))
+    checkpoints = manager.list_checkpoints(directory, identity["id"], status.pop("committed", []))
     path = directory.store.path
     watched = [marker | {"permanent": False} for marker in status.pop("watched", [])]
     return status | {

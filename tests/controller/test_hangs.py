@@ -7,7 +7,7 @@ from support.controller import Driver
 
 from grug import FaultsConfig
 from grug.controller.state import Phase
-from grug.protocol import Busy, DumpStacks, SaveStarted, StepDone
+from grug.protocol import Busy, DumpStacks, Exited, Leaving, SaveStarted, Stacks, StepDone
 
 ONCE = FaultsConfig(max_restarts=0, **DEADLINES)
 
@@ -110,6 +110,17 @@ def test_a_wait_for_a_save_that_never_begins_has_a_deadline():
     gang = training()
     gang.tell_all(Busy("save", step=1))
     assert "faults.save_timeout=25s" in hang_after(gang, 25)["message"]
+
+
+def test_an_answer_from_a_rank_that_has_exited_does_not_stand_in_for_anothers_stack():
+    gang = training()
+    gang.tell(0, Leaving(1))
+    gang.tell(0, Exited(0, []))
+    gang.wait(13)
+    gang.tell(0, Stacks("", False))
+    gang.tell(1, Stacks('Thread:\n  File "train.py", line 7 in load_batch', False))
+    gang.end_workers()
+    assert "train.py:7 in load_batch" in gang.failure()["message"]
 
 
 def test_a_suspended_launcher_blames_no_rank_for_the_silence():

@@ -11,12 +11,12 @@ from simulator.simulation import Simulation, simulate
 from support.harness import ROOT
 
 from grug.checkpoint.catalog import Catalog
-from grug.controller import checkpoints, messages
+from grug.controller import attempt, checkpoints
 from grug.controller.hangs import Watchdog
 from grug.controller.state import Attempt, Phase
 
 # Each of these broke a promise once.
-REGRESSIONS = [8241]
+REGRESSIONS = [8241, 15729]
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,9 @@ def expires_the_newest_checkpoint_too(patch):
     patch(Catalog, "expire", expire)
 
 
-def takes_messages_of_an_earlier_attempt(patch):
-    real = messages.receive
-    patch(messages, "receive", lambda state, envelope: real(state, envelope._replace(attempt=state.attempt.number)))
+def does_not_tell_the_workers_of_a_skip(patch):
+    real = attempt.WorkerSpec
+    patch(attempt, "WorkerSpec", lambda **fields: real(**fields | {"skipped": []}))
 
 
 def answers_a_save_with_an_older_checkpoint(patch):
@@ -66,7 +66,7 @@ def answers_a_save_with_an_older_checkpoint(patch):
 
 
 def blames_whoever_complains_first(patch):
-    patch(Attempt, "add_failure", lambda attempt, failure: setattr(attempt, "cause", attempt.cause or failure))
+    patch(Attempt, "add_failure", lambda self, failure: setattr(self, "cause", self.cause or failure))
 
 
 def gives_a_save_no_deadline(patch):
@@ -79,7 +79,7 @@ def gives_a_save_no_deadline(patch):
     [
         (commits_despite_a_failed_share, promises.WHOLE),
         (expires_the_newest_checkpoint_too, promises.KEPT),
-        pytest.param(takes_messages_of_an_earlier_attempt, promises.STEPS, marks=pytest.mark.slow),
+        (does_not_tell_the_workers_of_a_skip, promises.STEPS),
         (answers_a_save_with_an_older_checkpoint, promises.ANSWERS),
         (blames_whoever_complains_first, promises.BLAME),
         (gives_a_save_no_deadline, promises.DEADLINES),

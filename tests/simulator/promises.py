@@ -116,7 +116,7 @@ class Promises:
 
     def _check_storage(self):
         for key, folder in self.storage.folders.items():
-            if (commit := folder.commit) is not None:
+            if (commit := folder.commit) is not None and not folder.corrupt:
                 ranks = sorted(folder.shares)
                 world_size = len(self.sim.cluster.gangs.get(commit.checkpoint.attempt, [0]))
                 require(ranks == list(range(world_size)), WHOLE, f"{key} has the shares of {ranks}, of {world_size}")

@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sys
-import textwrap
 import threading
 import time
 from pathlib import Path
@@ -126,11 +125,6 @@ class Harness:
 
     def run(self, *words, code=0, env=None):
         return self.launch(*words, env=env).finish(code)
-
-    def script(self, source, name="worker.py"):
-        """The words that make `source` the workers' command."""
-        (self.folder / name).write_text(textwrap.dedent(source))
-        return ["--", sys.executable, str(self.folder / name)]
 
     def json(self, *words):
         return json.loads(self(*words, "--json"))

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import grug
 from grug.config.schema import LaunchConfig
 from grug.config.serialization import plain
 from grug.config.units import size
@@ -16,6 +15,7 @@ from grug.errors import ConfigError
 
 # Ray's own limit for a package is a little higher.
 _MOST_BYTES = 450 * 2**20
+_PACKAGE = Path(__file__).parents[2]
 _NEVER_SHIPPED = (".git", "__pycache__")
 # A virtual environment and a run directory are recognised by these files.
 _MARKS_OF_NO_CODE = (("pyvenv.cfg",), ("run.json", "owners"), ("run.json", "submissions"))
@@ -29,7 +29,7 @@ def runtime_env(config: LaunchConfig, scratch: Path) -> dict[str, Any]:
     folder = str(wanted.get("working_dir", "."))
     if os.path.isdir(folder):
         wanted["working_dir"] = str(_archive(Path(folder).resolve(), excludes, scratch / "working_dir.zip"))
-    return wanted | {"py_modules": [str(Path(grug.__file__).parent), *wanted.get("py_modules", [])]}
+    return wanted | {"py_modules": [str(_PACKAGE), *wanted.get("py_modules", [])]}
 
 
 def git_state() -> dict[str, Any] | None:

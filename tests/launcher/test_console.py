@@ -1,0 +1,30 @@
+import io
+import os
+import re
+
+from grug.launcher.console import Console
+
+
+def test_grugs_own_words_are_shown_while_the_workers_output_is_stuck():
+    reading, writing = os.pipe()
+    errors = io.StringIO()
+    with open(writing, "w") as stdout, open(reading, "rb") as reader:
+        console = Console(None, stdout, errors)
+        for _ in range(100):
+            console.output(0, ["x" * 1000] * 100)
+        console.say("saved step 5")
+        # The reader goes away without having read anything.
+        reader.close()
+        console.close()
+    assert "saved step 5\n" in errors.getvalue()
+    assert 5000 < int(re.search(r"dropped ([\d,]+) lines", errors.getvalue())[1].replace(",", "")) < 10_000
+
+
+def test_two_streams_into_one_file_keep_their_order(tmp_path):
+    with open(tmp_path / "log", "a") as stdout, open(tmp_path / "log", "a") as stderr:
+        console = Console(None, stdout, stderr)
+        for number in range(300):
+            console.output(0, [f"{number}\x1b]0;title\x07"])
+            console.say(str(number))
+        console.close()
+    assert (tmp_path / "log").read_text() == "".join(f"[rank 0] {n}]0;title\n{n}\n" for n in range(300))
