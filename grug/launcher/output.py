@@ -43,7 +43,7 @@ class BackgroundWriter:
             self._thread.join(_STALLED_SECONDS)
         with self._changed:
             left, self._texts = self._texts, deque()
-        return sum(text.count("\n") for _, text in left)
+            return sum(text.count("\n") for _, text in left)
 
     def _keep_writing(self) -> None:
         while True:
@@ -51,11 +51,13 @@ class BackgroundWriter:
                 self._changed.wait_for(lambda: self._texts or self._closed)
                 if not self._texts:
                     return
-                stream, text = self._texts.popleft()
+                texts = self._texts
+                stream, text = texts[0]
             # A closed terminal or pipe is no reason to end a run.
             with contextlib.suppress(OSError, ValueError):
                 self._write(stream, text)
             with self._changed:
+                texts.popleft()
                 self.backlog -= len(text)
                 self._pieces_written += 1
 

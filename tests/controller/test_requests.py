@@ -75,6 +75,23 @@ def test_a_change_is_answered_with_the_ranks_that_have_read_it_back(moment, read
     assert simulate(Scenario((Fault("set", on=moment, rank=which),))).answers["set 1"]["read_back"] == read_back
 
 
+def test_a_cadence_that_is_stored_as_a_command_starts_is_not_said_to_be_read_back():
+    faults = (Fault("stall", on="PLACING", seconds=4), Fault("set", on="PLACING", rank=1))
+    run = simulate(Scenario(faults, program="watched"))
+    assert run.records("set")[0]["time"] > 4 and run.answers["set 1"]["read_back"] == []
+
+
+def test_ranks_that_finish_before_the_step_of_a_stop_have_finished():
+    gang = Driver(steps=7)
+    gang.commit(6)
+    gang.step(7)
+    gang.post(events.Signal("SIGTERM"))
+    gang.tell_all(protocol.Leaving(7))
+    assert gang.sent(protocol.AtStep)[0].step == 8
+    gang.tell_all(protocol.Exited(0, []))
+    assert gang.of(effects.Finish)[0].state == "finished"
+
+
 def test_a_rank_that_does_not_read_a_decay_back_is_named():
     gang = Driver()
     gang.tell_all(protocol.Running(1, {"kind": "jemalloc", "version": "5", "dirty_decay_ms": 10_000}))

@@ -90,6 +90,20 @@ def lose_node(sim, fault, supervisor):
 
 
 @_on_supervisor
+def partition(sim, fault, supervisor):
+    """The rank is given up while it still runs, and what it has sent arrives during a later attempt."""
+    supervisor.inbound.drops = math.inf
+    supervisor.outbound.hold(sim.rng.uniform(5, 20))
+
+    def give_up():
+        if supervisor in sim.cluster.supervisors:
+            sim.cluster.broken = True
+            sim.cluster.tell(protocol.Lost("The node does not answer."), supervisor.rank)
+
+    sim.clock.after(sim.rng.uniform(0, 3), give_up)
+
+
+@_on_supervisor
 def drain(sim, fault, supervisor):
     def warn():
         if supervisor in sim.cluster.supervisors:

@@ -16,7 +16,7 @@ STOPS = ("stop", "force_stop", "sigterm", "sigint")
 HARMLESS = ("save", "set", "bad_set", "unknown_request", "delay", "slow_deletes", "suspend")
 OTHERS = (
     *("oom", "nan", "corrupt", "lose_backend", "take_lease"),
-    *("long_delay", "drop_from", "drop_to", "cut_from", "cut_to", "outage", "stall"),
+    *("partition", "long_delay", "drop_from", "drop_to", "cut_from", "cut_to", "outage", "stall"),
 )
 # A fault can follow a phase of the controller, one of its effects or a message, to hit a window that time would miss.
 MOMENTS = (
@@ -31,7 +31,7 @@ class Fault:
     kind: str
     """The name of a function in `faults`."""
     on: str = "NEW"
-    """One of MOMENTS, or `step N` for when a rank begins that step."""
+    """One of MOMENTS, the kind of another fault, or `step N` for when a rank begins that step."""
     nth: int = 1
     after: float = 0.0
     rank: int = 0
@@ -70,7 +70,7 @@ def from_seed(seed):
     steps, step_seconds = rng.randint(3, 10), rng.uniform(0.3, 2)
     usual = 8 + steps * step_seconds
     return Scenario(
-        faults=tuple(_fault(rng, kind, usual) for kind in _kinds(rng)),
+        faults=_faults(rng, usual),
         seed=seed,
         program=rng.choice(["built-in", "built-in", "script", "watched"]),
         nodes=tuple(rng.randint(1, 3) for _ in range(rng.choice([1, 1, 3]))),
@@ -98,13 +98,21 @@ def _kinds(rng):
     """A third of the runs have one real fault at most, so that the promises about those are tried often."""
     if rng.random() < 1 / 3:
         return [rng.choice(CULPABLE * 2 + PREEMPTIONS + STOPS + HARMLESS), *rng.choices(HARMLESS, k=rng.randint(0, 3))]
-    return rng.choices(CULPABLE + PREEMPTIONS + STOPS + HARMLESS + OTHERS + ("save", "outage"), k=rng.randint(2, 7))
+    return rng.choices(
+        CULPABLE + PREEMPTIONS + STOPS + HARMLESS + OTHERS + ("save", "save", "save", "outage"), k=rng.randint(2, 7)
+    )
 
 
-def _fault(rng, kind, usual_seconds):
-    seconds = rng.choice([0.5, 3, 10, 30, 100, math.inf])
-    if rng.random() < 0.5:
-        after = round(rng.uniform(0, usual_seconds * rng.choice([1, 1, 3])), 2)
-        return Fault(kind, after=after, rank=rng.randrange(6), seconds=seconds)
-    on, nth, after = rng.choice(MOMENTS), rng.choice([1, 1, 2, 3]), rng.choice([0, 0, 0.02, 0.5])
-    return Fault(kind, on, nth, after, rng.randrange(6), seconds)
+def _faults(rng, usual_seconds):
+    """Each comes at some time, at one of the moments, or on the heels of the fault before it."""
+    faults = []
+    for kind in _kinds(rng):
+        choice = rng.random()
+        if faults and choice < 0.35:
+            on, nth, after = faults[-1].kind, 1, rng.choice([0, 0.02, 0.5, 2])
+        elif choice < 0.7:
+            on, nth, after = "NEW", 1, round(rng.uniform(0, usual_seconds * rng.choice([1, 1, 1, 3])), 2)
+        else:
+            on, nth, after = rng.choice(MOMENTS), rng.choice([1, 1, 2, 3]), rng.choice([0, 0, 0.02, 0.5])
+        faults.append(Fault(kind, on, nth, after, rng.randrange(6), rng.choice([0.5, 3, 10, 30, 100, math.inf])))
+    return tuple(faults)

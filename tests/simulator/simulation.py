@@ -94,6 +94,7 @@ class Simulation:
     def _inject(self, fault):
         self.log.append((self.clock.now, f"FAULT {fault}", ()))
         self.promises.fault_injected(fault, getattr(faults, fault.kind)(self, fault))
+        self.moment(fault.kind)
 
     def _tick(self):
         self.post(_TICK)
