@@ -334,7 +334,8 @@ def _failure(state: State) -> Failure | None:
     if failure is None and attempt.save_error is not None and attempt.all_left:
         message = f"the last save failed: {attempt.save_error}"
         failure = Failure("error", message, step=attempt.step, final=attempt.preemption is None)
-    if failure is None:
+    # A command that grug has sent SIGTERM may exit under its peers.
+    if failure is None or (failure.is_symptom and attempt.terminated_at is not None):
         return None
     if failure.rank is not None:
         failure = replace(failure, last_lines=tuple(attempt.ranks[failure.rank].last_lines))

@@ -92,6 +92,16 @@ def test_ranks_that_finish_before_the_step_of_a_stop_have_finished():
     assert gang.of(effects.Finish)[0].state == "finished"
 
 
+def test_a_rank_that_loses_a_peer_to_the_stops_own_sigterm_has_not_failed():
+    gang = Driver(command=("train",))
+    gang.post(events.Signal("SIGTERM"))
+    gang.tell(0, protocol.Exited(-15, []))
+    gang.tell(1, protocol.Failed("error", "Gloo all-reduce failed: Connection closed by peer"))
+    gang.wait(3)
+    gang.end_workers()
+    assert (gang.of(effects.Finish)[0].state, gang.failure()) == ("stopped", None)
+
+
 def test_a_rank_that_does_not_read_a_decay_back_is_named():
     gang = Driver()
     gang.tell_all(protocol.Running(1, {"kind": "jemalloc", "version": "5", "dirty_decay_ms": 10_000}))

@@ -8,14 +8,19 @@ from grug.controller.state import Launch, State
 
 
 class Driver:
-    """A gang of one rank on each node. It answers no storage effect by itself once training has begun."""
+    """A gang of one rank on each node. It answers no storage effect by itself once training has begun.
 
-    def __init__(self, ranks=2, steps=100, checkpoints=(), **faults):
+    With a `command` it is watched, and otherwise its ranks join and restore.
+    """
+
+    def __init__(self, ranks=2, steps=100, command=None, **faults):
         config = LaunchConfig(
-            run=RunConfig(dir="/run", steps=steps), cluster=ClusterConfig(nodes=ranks), faults=FaultsConfig(**faults)
+            run=RunConfig(dir="/run", steps=steps, command=command),
+            cluster=ClusterConfig(nodes=ranks),
+            faults=FaultsConfig(**faults),
         )
         self.ranks, self.now, self.attempt = ranks, 0.0, 0
-        self.state = State(Launch("5eed", "/run"), Resolved(config, {}), self.now, checkpoints=checkpoints)
+        self.state = State(Launch("5eed", "/run"), Resolved(config, {}), self.now)
         self.effects = []
         self.post(events.Tick())
         self.start_attempt()
@@ -28,6 +33,8 @@ class Driver:
         self.tell(0, protocol.PortReserved(20000))
         self.tell_all(protocol.Prepared({}, []))
         self.post(events.EnvironmentsStored(self.attempt))
+        if self.state.config.run.command is not None:
+            return
         self.tell_all(protocol.Join(1))
         while not self.state.attempt.restore.done:
             self.tell_all(protocol.WantCheckpoint())
