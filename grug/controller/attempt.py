@@ -3,6 +3,7 @@
 Each function that is named for a phase is called after every event in that phase, and moves on when it can.
 """
 
+import math
 from dataclasses import replace
 from typing import cast
 
@@ -228,9 +229,16 @@ def _investigate(state: State, what: str) -> None:
         _kill(state)
     else:
         attempt.phase_before_diagnosis = state.phase
-        attempt.stacks, attempt.owing_stacks = {}, {rank.rank for rank in attempt.running_ranks()}
-        state.enter(Phase.DIAGNOSING)
-        state.send(DumpStacks())
+        _collect_stacks(state)
+        if grace := strategy(state).hang_grace(state):
+            state.timer = state.now + grace
+
+
+def _collect_stacks(state: State) -> None:
+    attempt = state.attempt
+    attempt.stacks, attempt.owing_stacks = {}, {rank.rank for rank in attempt.running_ranks()}
+    state.enter(Phase.DIAGNOSING)
+    state.send(DumpStacks())
 
 
 def diagnosing(state: State) -> None:
@@ -240,13 +248,16 @@ def diagnosing(state: State) -> None:
         _kill(state)
     elif attempt.owing_stacks and state.phase_seconds < _STACKS_SECONDS:
         return
-    elif attempt.cause is None and strategy(state).excuses_hang(state):
+    elif attempt.overdue is None or (attempt.cause is None and strategy(state).excuses_hang(state)):
         attempt.overdue = None
         attempt.watchdog.restart_deadlines(state.now)
         state.enter(attempt.phase_before_diagnosis)
-    else:
+    elif attempt.cause is not None or state.timer == math.inf:
         _blame_hang(state)
         _kill(state)
+    elif state.now >= state.timer:
+        # The grace is over, and the ranks may have moved during it.
+        _collect_stacks(state)
 
 
 def _blame_hang(state: State) -> None:

@@ -157,7 +157,7 @@ def _step_printed(state: State, rank: Rank, seen: protocol.StepSeen) -> None:
         state.record("began", resumed_from=attempt.marked_step, first_step=seen.step)
     if attempt.printed_step is None or seen.step > attempt.printed_step:
         attempt.printed_step = attempt.highest_step = seen.step
-        attempt.compiling_since = None
+        attempt.compiling_since = attempt.overdue = None
         attempt.watchdog.gang_stepped(state.now)
         _record_step(state, seen.step, seen.seconds, seen.metrics, 0.0)
 

@@ -12,6 +12,7 @@ from grug.protocol import Terminate
 # A command that has not called `grug.Worker.start()` after this long is taken not to be a worker.
 _JOIN_SECONDS = 10.0
 _FORCED_EXIT_SECONDS = 30.0
+_LONGEST_GRACE_SECONDS = 60.0
 _CANNOT_SAVE = "grug cannot make this command save: it has not started a grug.Worker."
 
 
@@ -29,6 +30,9 @@ class Strategy(Protocol):
 
     def excuses_hang(self, state: State) -> bool:
         """Whether the stacks that were collected explain the missed deadline."""
+
+    def hang_grace(self, state: State) -> float:
+        """For how many seconds after a missed deadline a step can still show that there is no hang."""
 
     def hang_hint(self, state: State) -> str:
         """A sentence to add to the report of a hang, or nothing."""
@@ -63,6 +67,9 @@ class WorkerStrategy:
 
     def excuses_hang(self, state: State) -> bool:
         return False
+
+    def hang_grace(self, state: State) -> float:
+        return 0.0
 
     def hang_hint(self, state: State) -> str:
         return ""
@@ -111,6 +118,10 @@ class CommandStrategy:
             attempt.compiling_since = state.phase_began
         in_time = state.phase_began - attempt.compiling_since <= state.config.faults.start_timeout
         return in_time and blame.is_compiling(attempt.stacks)
+
+    def hang_grace(self, state: State) -> float:
+        """A compile that ended just before the deadline is in no stack, and the rest of its step is still to come."""
+        return min(2 * state.attempt.step_seconds + 1, _LONGEST_GRACE_SECONDS)
 
     def hang_hint(self, state: State) -> str:
         return " No line of output has matched watch.step_pattern." if state.attempt.printed_step is None else ""

@@ -63,6 +63,11 @@ def test_an_evaluation_or_a_commands_compile_may_outlast_the_step_deadline(progr
     assert sum(line.startswith("started: ") for line in run.said) == 1
 
 
+def test_a_commands_compile_that_ends_just_before_the_deadline_is_no_hang():
+    run = simulate(Scenario(program="watched", slow_step=3, slow_seconds=11, step_seconds=3, policy=ONCE))
+    assert run.finish.state == "finished" and any(what == "phase DIAGNOSING" for _, what, _ in run.log)
+
+
 def test_a_compile_on_one_rank_excuses_all_until_its_own_deadline():
     gang = training()
     gang.tell(1, Busy("compile"))

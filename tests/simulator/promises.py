@@ -275,7 +275,7 @@ def _longest_silences(scenario):
         Phase.PLACING: 5 * start + 120,
         **dict.fromkeys([Phase.RESERVING, Phase.PREPARING, Phase.RECORDING, Phase.SETTLING], max(start, 30)),
         **dict.fromkeys([Phase.STARTING, Phase.TRAINING, Phase.STOPPING], running),
-        Phase.DIAGNOSING: 10,
+        Phase.DIAGNOSING: 20 + min(2 * scenario.step_seconds + 1, 60),
         Phase.AWAITING_CAUSE: 3,
         Phase.SALVAGING: 30,
         Phase.KILLING: 90,

@@ -12,7 +12,6 @@ from grug.checkpoint.catalog import Checkpoint
 from grug.errors import EXIT_STOPPED
 
 LOST_A_PEER = "JaxRuntimeError: INTERNAL: Gloo all-reduce failed: Connection closed by peer"
-_SLOW_SECONDS = 20
 
 # Where a main thread can be, as its stack shows it.
 _USER = "/home/train.py"
@@ -206,7 +205,7 @@ class Worker(Process):
             if step == steps[0]:
                 yield from self.busy(protocol.Busy("compile"), 1.0)
             if step == self.scenario.slow_step:
-                yield from self.busy(protocol.Busy("phase", name="eval", seconds=30), _SLOW_SECONDS)
+                yield from self.busy(protocol.Busy("phase", name="eval", seconds=30), self.scenario.slow_seconds)
             yield from self.compute(step)
             previous, self.finished_step, self.current_step = self.finished_step, step, None
             self.model += (step,)
@@ -268,7 +267,7 @@ class WatchedCommand(Process):
             for step in range(max(self.storage.markers, default=0) + 1, self.config["run"]["steps"] + 1):
                 if step == self.scenario.slow_step:
                     self.place = _COMPILER
-                    yield _SLOW_SECONDS
+                    yield self.scenario.slow_seconds
                 yield from self.compute(step)
                 self.finished_step = step
                 if self.rank == 0:

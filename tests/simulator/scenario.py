@@ -63,6 +63,7 @@ class Scenario:
     """A collective raises once a peer has died. Otherwise it waits for ever."""
     slow_step: int | None = None
     """A step with a compile or an evaluation that takes longer than the step deadline."""
+    slow_seconds: float = 20.0
 
 
 def from_seed(seed):
@@ -91,6 +92,7 @@ def from_seed(seed):
         coupled=rng.random() < 0.8,
         peers_complain=rng.random() < 0.7,
         slow_step=rng.randint(2, steps) if rng.random() < 0.2 else None,
+        slow_seconds=rng.uniform(10, 25),
     )
 
 
