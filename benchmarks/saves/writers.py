@@ -52,7 +52,7 @@ class Grug(Writer):
         if saver.last_step + self.every <= self.worker.config.run.steps:
             saver.expect(0, 0)
         for thread in threading.enumerate():
-            if thread.name == "grug-spares":
+            if thread.name == "grug-buffer-pool":
                 thread.join()
 
     def restore(self, like: Any, step: int) -> Any:

@@ -38,7 +38,7 @@ def prepared(folder, tree, staging_bytes):
     writer.check(tree)
     writer.prepare()
     for thread in threading.enumerate():
-        if thread.name == "grug-spares":
+        if thread.name == "grug-buffer-pool":
             thread.join()
     return writer
 
@@ -49,7 +49,7 @@ def test_a_save_copies_into_the_buffers_made_ahead_which_stay_within_the_limit(t
     writer = prepared(tmp_path, tree, limit)
     writer.save("c", tree, extra=None, on_done=lambda _: None)
     writer.wait()
-    assert [thread for thread, _ in made] == ["grug-spares"] * ahead + ["grug-copy"] * (4 - ahead)
+    assert [thread for thread, _ in made] == ["grug-buffer-pool"] * ahead + ["grug-copy"] * (4 - ahead)
     assert [buffer() is None for _, buffer in made] == [True] * 4
     np.testing.assert_array_equal(restore(open_store(str(tmp_path)), "c", tree, staging_bytes=limit), tree)
 

@@ -35,7 +35,7 @@ class BufferPool:
         self._ready: defaultdict[int, list[np.ndarray]] = defaultdict(list)
         self._stopped = threading.Event()
         self._threads = [
-            threading.Thread(target=self._prefault, args=(sizes[n::_THREADS],), name="grug-spares", daemon=True)
+            threading.Thread(target=self._prefault, args=(sizes[n::_THREADS],), name="grug-buffer-pool", daemon=True)
             for n in range(min(_THREADS, len(sizes)))
         ]
         for thread in self._threads:

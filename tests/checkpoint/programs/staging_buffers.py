@@ -22,7 +22,7 @@ class WatchBuffers(Loop):
 
     def show(self):
         for thread in threading.enumerate():
-            if thread.name == "grug-spares":
+            if thread.name == "grug-buffer-pool":
                 thread.join()
         print("step", self.step, "holds", any(buffer() is not None for buffer in self.buffers))
 
