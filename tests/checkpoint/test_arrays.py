@@ -173,6 +173,17 @@ def test_the_accelerator_path_cuts_shards_where_they_are(store, small_chunks, mo
     assert_same(round_trip(store, tree), tree)
 
 
+@pytest.mark.parametrize("kind", ["device", "pinned_host"])
+def test_the_accelerator_path_cuts_the_arrays_of_a_mesh_of_one_device(store, small_chunks, monkeypatch, kind):
+    # There the shard of a computed array keeps the array's NamedSharding, which suits no array of another rank.
+    monkeypatch.setattr(transfer, "is_viewable", lambda source: False)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("x",))
+    sharding = jax.NamedSharding(mesh, jax.P("x", None), memory_kind=kind)
+    tree = [jax.jit(lambda x: x, out_shardings=sharding)(numbers(12, 40, sharding=sharding))]
+    assert_same(round_trip(store, tree), tree)
+    assert_same(restore(store, "c", like(tree), staging_bytes=512), tree)
+
+
 def test_an_ambient_mesh_does_not_reach_the_work_on_single_devices(store, small_chunks):
     lone_key = jax.device_put(jax.random.key(3), jax.devices()[1])
     tree = {"large": numbers(64, 64, sharding=on("x", "y")), "key": lone_key}

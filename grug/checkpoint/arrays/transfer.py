@@ -61,13 +61,15 @@ def copy_out(source: Array, box: Box, allocate: Callable[[int], np.ndarray] = st
         part = source[box.index]
     else:
         with jax.transfer_guard("allow"):
+            # On a mesh of one device, a shard keeps the whole array's sharding, which does not suit `start` below.
+            sharding = SingleDeviceSharding(*source.devices(), memory_kind=source.sharding.memory_kind)
             # np.asarray caches its host copy on the array. Converting a temporary handle lets that copy be freed.
-            handle = jax.make_array_from_single_device_arrays(source.shape, source.sharding, [source])
+            handle = jax.make_array_from_single_device_arrays(source.shape, sharding, [source])
             if is_viewable(source) or box.shape == source.shape:
                 part = np.asarray(handle)[box.index]
             else:
-                start = jax.device_put(np.array(box.start, np.uint32), source.sharding)
-                part = np.asarray(_slicer(source.sharding, box.shape)(handle, start))
+                start = jax.device_put(np.array(box.start, np.uint32), sharding)
+                part = np.asarray(_slicer(sharding, box.shape)(handle, start))
     copy = allocate(box.size * part.itemsize).view(part.dtype.newbyteorder("=")).reshape(box.shape)
     np.copyto(copy, part)
     return copy
