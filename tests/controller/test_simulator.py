@@ -22,16 +22,17 @@ def test_the_controller_keeps_its_promises(seeds):
         assert simulate(from_seed(seed)).state.phase is Phase.ENDED
 
 
-def test_the_seeds_reach_every_lasting_phase_and_every_ending():
+def test_the_seeds_reach_every_lasting_phase_every_ending_and_repeated_restarts():
     runs = [simulate(from_seed(seed)) for seed in range(200)]
     seen = {what for run in runs for _, what, _ in run.log if isinstance(what, str)}
     assert {phase.name for phase in Phase if f"phase {phase.name}" not in seen} == {"NEW"}
+    assert sum(len(run.records("ended")) > 2 for run in runs) >= 5
     assert {run.finish.state for run in runs} == {"finished", "stopped", "failed"}
 
 
 @pytest.mark.slow
 def test_a_seed_replays_exactly_in_another_process():
-    seed = next(seed for seed in range(100) if len(simulate(from_seed(seed)).records("ended")) > 2)
+    seed = max(range(100), key=lambda seed: len(simulate(from_seed(seed)).records("ended")))
     command = [ROOT / "scripts/simulate", "--first-seed", str(seed), "--trace"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert printed.partition("\n")[2] == "\n".join(simulate(from_seed(seed)).trace()) + "\n"

@@ -96,19 +96,25 @@ def from_seed(seed):
     )
 
 
-def _kinds(rng):
-    """A third of the runs have one real fault at most, so that the promises about those are tried often."""
-    if rng.random() < 1 / 3:
-        return [rng.choice(CULPABLE * 2 + PREEMPTIONS + STOPS + HARMLESS), *rng.choices(HARMLESS, k=rng.randint(0, 3))]
-    return rng.choices(
-        CULPABLE + PREEMPTIONS + STOPS + HARMLESS + OTHERS + ("save", "save", "save", "outage"), k=rng.randint(2, 7)
-    )
-
-
 def _faults(rng, usual_seconds):
-    """Each comes at some time, at one of the moments, or on the heels of the fault before it."""
+    choice = rng.random()
+    if choice < 0.3:
+        # One real fault at most, so that the promises about a lone fault are tried often.
+        lone = rng.choice(CULPABLE * 2 + PREEMPTIONS + STOPS + HARMLESS)
+        return _timed(rng, [lone, *rng.choices(HARMLESS, k=rng.randint(0, 3))], usual_seconds)
+    every_kind = CULPABLE + PREEMPTIONS + STOPS + HARMLESS + OTHERS + ("save", "save", "save", "outage")
+    if choice < 0.8:
+        return _timed(rng, rng.choices(every_kind, k=rng.randint(2, 7)), usual_seconds)
+    # A fault in each of several attempts in a row, and others among them.
+    kinds = rng.choices(CULPABLE + PREEMPTIONS + ("oom", "partition"), k=rng.randint(2, 4))
+    series = [_fault(rng, kind, "TRAINING", nth, round(rng.uniform(0, 5), 2)) for nth, kind in enumerate(kinds, 1)]
+    return (*series, *_timed(rng, rng.choices(every_kind, k=rng.randint(0, 3)), 3 * usual_seconds))
+
+
+def _timed(rng, kinds, usual_seconds):
+    """Each comes at some time, at one of the moments, or right after the fault before it."""
     faults = []
-    for kind in _kinds(rng):
+    for kind in kinds:
         choice = rng.random()
         if faults and choice < 0.35:
             on, nth, after = faults[-1].kind, 1, rng.choice([0, 0.02, 0.5, 2])
@@ -116,5 +122,9 @@ def _faults(rng, usual_seconds):
             on, nth, after = "NEW", 1, round(rng.uniform(0, usual_seconds * rng.choice([1, 1, 1, 3])), 2)
         else:
             on, nth, after = rng.choice(MOMENTS), rng.choice([1, 1, 2, 3]), rng.choice([0, 0, 0.02, 0.5])
-        faults.append(Fault(kind, on, nth, after, rng.randrange(6), rng.choice([0.5, 3, 10, 30, 100, math.inf])))
+        faults.append(_fault(rng, kind, on, nth, after))
     return tuple(faults)
+
+
+def _fault(rng, kind, on, nth, after):
+    return Fault(kind, on, nth, after, rank=rng.randrange(6), seconds=rng.choice([0.5, 3, 10, 30, 100, math.inf]))
