@@ -27,7 +27,7 @@ _CLEANUP_SECONDS = 20
 
 
 def examine(resolved: Resolved) -> dict[str, Any]:
-    """The report, as docs/doctor.md describes it."""
+    """The report, as docs/reference/commands.md describes it."""
     cluster = resolved.config.cluster
     if not cluster.on_this_machine:
         if "://" in str(cluster.address):
