@@ -43,6 +43,7 @@ class Worker:
 
     def __init__(self, link: Link, mesh: Mesh | Callable[[], Mesh] | None, schema: type[LaunchConfig] | None) -> None:
         self._link = link
+        self._pid = os.getpid()
         self.config = worker_config(link.spec.resolved, schema)
         self.rank = int(os.environ["GRUG_RANK"])
         self.world_size = self.config.cluster.world_size
@@ -87,6 +88,9 @@ class Worker:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if os.getpid() != self._pid:
+            # A child that was forked inside the block is not this rank.
+            return
         if error is not None and not (isinstance(error, SystemExit) and (self._stopped or not error.code)):
             self._abort(error)
         try:
