@@ -37,4 +37,11 @@ class RunFailed(GrugError):
 
 
 class StorageError(GrugError):
-    """Storage refused or did not answer. It does not mean that the stored data is corrupt."""
+    """Storage refused or did not answer. It does not mean that the stored data is corrupt.
+
+    A `passing` fault may go away by itself, as throttling or an outage does. Any other needs a person.
+    """
+
+    def __init__(self, message: str, passing: bool = False) -> None:
+        super().__init__(message)
+        self.passing = passing

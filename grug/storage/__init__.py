@@ -7,6 +7,7 @@ are optional, so their modules are imported only when a URL needs them.
 
 import os
 import re
+from collections.abc import Mapping
 from urllib.parse import unquote
 
 from grug.errors import ConfigError
@@ -18,8 +19,11 @@ __all__ = ["Store", "open_store"]
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 
 
-def open_store(url: str) -> Store:
-    """Return the store at a path or URL. Nothing is created or contacted."""
+def open_store(url: str, env: Mapping[str, str] | None = None) -> Store:
+    """Return the store at a path or URL. Nothing is created or contacted.
+
+    `env` stands in for `os.environ` as the source of credentials, endpoints and proxies.
+    """
     if not url or "\0" in url:
         raise ConfigError(f"{url!r} is not a directory. Give a local path, s3://BUCKET/PATH or gs://BUCKET/PATH.")
     match = _URL.fullmatch(url)
@@ -37,14 +41,15 @@ def open_store(url: str) -> Store:
     if not re.fullmatch(r"[\w.-]+", bucket):
         raise ConfigError(f"{url} does not name a bucket. Write {scheme}://BUCKET/PATH.")
     prefix = "/".join(part for part in prefix.split("/") if part)
+    env = dict(os.environ if env is None else env)
     try:
         if scheme == "s3":
             from grug.storage.s3 import S3Store
 
-            return S3Store(bucket, prefix)
+            return S3Store(bucket, prefix, env)
         from grug.storage.gcs import GcsStore
 
-        return GcsStore(bucket, prefix)
+        return GcsStore(bucket, prefix, env)
     except ImportError as error:
         extra = "s3" if scheme == "s3" else "gcs"
         raise ConfigError(

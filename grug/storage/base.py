@@ -1,8 +1,12 @@
 """What every kind of storage offers."""
 
+import copy
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Protocol, TypeVar
+from typing import Protocol, Self, TypeVar
+
+from grug.storage.retry import OnRetry, Policy
 
 T = TypeVar("T")
 
@@ -25,10 +29,30 @@ class Source(Protocol):
 class Store(ABC):
     """Files under one root, named by relative keys such as "a/b/c". Safe to share between threads.
 
-    Any outage or refusal raises StorageError within bounded time, and never looks like absence.
+    An outage or a refusal raises StorageError, and never looks like absence. A request that meets a passing fault is
+    made again for about 10 seconds, or for as long as a view from `within` or `patient` says.
     """
 
-    url: str
+    def __init__(self, url: str, seconds: float) -> None:
+        self.url = url
+        self._policy = Policy(seconds)
+
+    def within(self, seconds: float, on_retry: OnRetry | None = None) -> Self:
+        """A view of this store whose operations all retry until one deadline, `seconds` from now.
+
+        A request that is moving bytes, or is on its first try, is not cut short. `on_retry` is called in the
+        operation's thread after each failed request that will be made again. What it raises ends the operation.
+        """
+        return self._view(Policy(seconds, on_retry, deadline=time.monotonic() + seconds))
+
+    def patient(self, seconds: float, on_retry: OnRetry | None = None) -> Self:
+        """Like `within`, but each request has `seconds` of its own."""
+        return self._view(Policy(seconds, on_retry))
+
+    def _view(self, policy: Policy) -> Self:
+        view = copy.copy(self)
+        view._policy = policy
+        return view
 
     def path(self, key: str) -> str:
         """The absolute path or URL of a key. The empty key is the root."""
@@ -40,6 +64,10 @@ class Store(ABC):
     @abstractmethod
     def read(self, key: str) -> bytes | None:
         """The content of a file, or None when storage says that it is absent."""
+
+    @abstractmethod
+    def read_range(self, key: str, start: int, end: int) -> bytes | None:
+        """`read(key)[start:end]` without reading the rest. Neither offset may be negative."""
 
     @abstractmethod
     def write(self, key: str, data: bytes) -> None:
@@ -72,5 +100,5 @@ class Store(ABC):
         """A file will not be read again, so its pages need not stay in this node's memory."""
 
     @abstractmethod
-    def list(self, prefix: str) -> list[str]:
-        """The sorted names of the files and folders directly under a prefix, never from a cache."""
+    def list(self, prefix: str, after: str = "") -> list[str]:
+        """The sorted names greater than `after` of the files and folders directly under a prefix. Never cached."""

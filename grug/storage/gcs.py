@@ -2,7 +2,7 @@
 
 import io
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -21,8 +21,8 @@ _RANGE_BYTES = 8 << 20
 class GcsStore(Store):
     """Objects under a prefix of a bucket. It calls gcsfs's coroutines, so that each call can have a deadline."""
 
-    def __init__(self, bucket: str, prefix: str) -> None:
-        self.url = f"gs://{bucket}/{prefix}".rstrip("/")
+    def __init__(self, bucket: str, prefix: str, env: Mapping[str, str]) -> None:
+        super().__init__(f"gs://{bucket}/{prefix}".rstrip("/"), PATIENCE_SECONDS)
         self._bucket = bucket
         self._lock = threading.Lock()
         self._files: Any = None
@@ -33,6 +33,10 @@ class GcsStore(Store):
         except FileNotFoundError:
             self._page(key, maxResults=1)  # A missing bucket looks the same, and fails here.
             return None
+
+    def read_range(self, key: str, start: int, end: int) -> bytes | None:
+        data = self.read(key)
+        return None if data is None else data[start:end]
 
     def write(self, key: str, data: bytes) -> None:
         self._call("write", key, "_pipe_file", self.path(key), data, size=len(data))
@@ -107,9 +111,10 @@ class GcsStore(Store):
                 "Check the network, the bucket's name and GOOGLE_APPLICATION_CREDENTIALS."
             ) from None
 
-    def list(self, prefix: str) -> list[str]:
+    def list(self, prefix: str, after: str = "") -> list[str]:
         names = self._names(prefix, delimiter="/")
-        return sorted({name.removeprefix(self._folder(prefix)).removesuffix("/") for name in names} - {""})
+        found = {name.removeprefix(self._folder(prefix)).removesuffix("/") for name in names}
+        return sorted(name for name in found if name > after)
 
 
 class _Ranges:

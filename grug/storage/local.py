@@ -2,18 +2,28 @@
 
 import errno
 import fcntl
+import io
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from grug.errors import StorageError
 from grug.storage.base import DIRECT_BYTES, PAGE_BYTES, Pieces, Source, Store, T
+from grug.storage.retry import PATIENCE_SECONDS, Watch
 
 _TEMPORARY = ".grug-tmp-"
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+# What a network filesystem says while its server is away or busy, and the kernel while it is short of something.
+_PASSING = {
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY, errno.EINTR, errno.ENOLCK),
+    *(errno.ENOTCONN, errno.ECONNABORTED, errno.ECONNREFUSED, errno.ECONNRESET, errno.ESHUTDOWN),
+    *(errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETRESET, errno.ENETUNREACH),
+    *(errno.ENOMEM, errno.ENOBUFS, errno.EMFILE, errno.ENFILE),
+}
 _FIXES = {
     errno.ENOSPC: "Free some space, or put run.dir on a larger disk.",
     errno.EDQUOT: "Free some space, or raise the quota.",
@@ -28,97 +38,140 @@ _FIXES = {
 
 
 class LocalStore(Store):
-    """Files under a folder. `write` and `create` fill a temporary file, and then rename or link it into place."""
+    """Files under a folder. `write` and `create` fill a temporary file, and then rename or link it into place.
+
+    A system call cannot be taken back. So only those that change nothing, in a file or in the caller's memory, are
+    given up when they stall. The others last as long as the mount lets them.
+    """
 
     def __init__(self, root: str) -> None:
-        self.url = root
+        super().__init__(root, PATIENCE_SECONDS)
 
     def read(self, key: str) -> bytes | None:
-        with self._operation("read", key) as path, suppress(*_ABSENT), open(path, "rb") as file:
-            return file.read()
-        return None
+        return self.read_range(key, 0, sys.maxsize)
+
+    def read_range(self, key: str, start: int, end: int) -> bytes | None:
+        def read(path: str, watch: Watch) -> bytes:
+            with open(path, "rb") as file:
+                if start:
+                    file.seek(start)
+                return watch.read(file.read, end - start)
+
+        return self._look("read", key, read)
 
     def write(self, key: str, data: bytes) -> None:
-        with self._operation("write", key) as path:
-            with _temporary_file(path, data) as temporary:
+        def replace(path: str) -> None:
+            with _temporary_name(path) as temporary:
+                _write_new(temporary, data)
                 os.replace(temporary, path)
             _sync_folder(os.path.dirname(path))
 
+        self._change("write", key, replace)
+
     def create(self, key: str, data: bytes) -> bool:
-        with self._operation("create", key) as path:
-            with _temporary_file(path, data) as temporary:
-                created = _link_exclusively(temporary, path)
-            _sync_folder(os.path.dirname(path))
-            return created
+        # The steps are retried one by one, so that a link that was made despite its error is known as ours.
+        with _temporary_name(self.path(key)) as temporary:
+            self._change("create", key, lambda path: _write_new(temporary, data))
+            created = self._change("create", key, lambda path: _link_exclusively(temporary, path))
+        self._change("create", key, lambda path: _sync_folder(os.path.dirname(path)))
+        return created
 
     def exists(self, key: str) -> bool:
-        with self._operation("look for", key) as path, suppress(*_ABSENT):
-            os.stat(path)
-            return True
-        return False
+        return self._look("look for", key, lambda path, watch: os.stat(path)) is not None
 
     def delete(self, key: str) -> None:
-        with self._operation("delete", key) as path:
+        def remove(path: str) -> None:
             # Another process may be deleting the same tree, so one vanished entry does not end the job.
-            while self._mode(path) is not None:
+            while (mode := _mode(path)) is not None:
                 with suppress(FileNotFoundError):
-                    (shutil.rmtree if stat.S_ISDIR(self._mode(path) or 0) else os.unlink)(path)
+                    (shutil.rmtree if stat.S_ISDIR(mode) else os.unlink)(path)
                     _sync_folder(os.path.dirname(path))
 
+        self._change("delete", key, remove)
+
     def upload(self, key: str, size: int, pieces: Pieces) -> None:
-        with self._operation("write", key) as path:
+        def write(path: str) -> None:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             _write_file(path, pieces())
+
+        self._change("write", key, write)
 
     def settle(self, keys: Iterable[str]) -> None:
         folders = {"/".join(parts[:n]) for parts in (key.split("/") for key in keys) for n in range(len(parts))}
         for folder in sorted(folders, reverse=True):
-            with self._operation("flush", folder) as path:
-                _sync_folder(path)
+            self._change("flush", folder, _sync_folder)
 
     def download(self, key: str, consume: Callable[[Source, int], T]) -> T | None:
-        with self._operation("read", key) as path, suppress(*_ABSENT), open(path, "rb", buffering=0) as file:
-            return consume(file, os.fstat(file.fileno()).st_size)
-        return None
+        def read(path: str, watch: Watch) -> T | None:
+            with suppress(*_ABSENT), watch.call(lambda: io.FileIO(path)) as file:
+                return consume(file, os.fstat(file.fileno()).st_size)
+            return None
+
+        return self._request("read", key, read)
 
     def uncache(self, key: str) -> None:
         if hasattr(os, "posix_fadvise"):
             with suppress(OSError), open(self.path(key), "rb", buffering=0) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def list(self, prefix: str) -> list[str]:
-        with self._operation("list", prefix) as path, suppress(*_ABSENT):
-            return sorted(name for name in os.listdir(path) if not name.startswith(_TEMPORARY))
-        return []
+    def list(self, prefix: str, after: str = "") -> list[str]:
+        def names(path: str, watch: Watch) -> Iterable[str]:
+            found = []
+            with os.scandir(path) as entries:
+                for entry in entries:
+                    watch.moved()
+                    found.append(entry.name)
+            return found
 
-    @staticmethod
-    def _mode(path: str) -> int | None:
-        with suppress(*_ABSENT):
-            return os.lstat(path).st_mode
-        return None
+        found = self._look("list", prefix, names) or ()
+        return sorted(name for name in found if name > after and not name.startswith(_TEMPORARY))
 
-    @contextmanager
-    def _operation(self, verb: str, key: str) -> Iterator[str]:
-        """Yields the key's path, and turns an OSError into a StorageError that says what to do."""
+    def _look(self, verb: str, key: str, call: Callable[[str, Watch], T]) -> T | None:
+        """Make a request that changes nothing. None means that the key is absent."""
+
+        def look(path: str, watch: Watch) -> T | None:
+            with suppress(*_ABSENT):
+                return watch.call(lambda: call(path, watch))
+            return None
+
+        return self._request(verb, key, look)
+
+    def _change(self, verb: str, key: str, call: Callable[[str], T]) -> T:
+        return self._request(verb, key, lambda path, watch: call(path))
+
+    def _request(self, verb: str, key: str, call: Callable[[str, Watch], T]) -> T:
         path = self.path(key)
-        try:
-            yield path
-        except OSError as error:
-            fix = _FIXES.get(error.errno or 0, "Check the disk and its mount.")
-            raise StorageError(f"Cannot {verb} {path}: {error.strerror or error}. {fix}") from None
+
+        def request(watch: Watch) -> T:
+            try:
+                return call(path, watch)
+            except OSError as error:
+                fix = _FIXES.get(error.errno or 0, "Check the disk and its mount.")
+                message = f"Cannot {verb} {path}: {error.strerror or error}. {fix}"
+                raise StorageError(message, passing=error.errno in _PASSING) from None
+
+        return self._policy.run(request)
+
+
+def _mode(path: str) -> int | None:
+    with suppress(*_ABSENT):
+        return os.lstat(path).st_mode
+    return None
 
 
 @contextmanager
-def _temporary_file(path: str, data: bytes) -> Iterator[str]:
-    folder = os.path.dirname(path)
-    _make_folder(folder)
-    temporary = os.path.join(folder, _TEMPORARY + os.urandom(8).hex())
+def _temporary_name(path: str) -> Iterator[str]:
+    temporary = os.path.join(os.path.dirname(path), _TEMPORARY + os.urandom(8).hex())
     try:
-        _write_file(temporary, [memoryview(data)])
         yield temporary
     finally:
         with suppress(OSError):
             os.unlink(temporary)
+
+
+def _write_new(path: str, data: bytes) -> None:
+    _make_folder(os.path.dirname(path))
+    _write_file(path, [memoryview(data)])
 
 
 def _link_exclusively(temporary: str, path: str) -> bool:

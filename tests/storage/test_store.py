@@ -33,6 +33,7 @@ def store(request, tmp_path, monkeypatch):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr("grug.storage.s3.PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("grug.storage.retry.STALL_SECONDS", 0.5)
 
 
 def operations(store):
@@ -61,6 +62,22 @@ def test_files_are_replaced_listed_and_deleted(store):
     store.delete("a")
     store.delete("a-b")
     assert (store.list(""), store.exists("a"), store.read("a/2/x")) == (["ab"], False, None)
+
+
+def test_a_listing_can_start_after_a_name(store):
+    for key in ("a/1", "a/2/x", "a/2-b", "a/20/x", "a/3", "b"):
+        store.write(key, b"")
+    names = store.list("a")
+    for after in ("", "0", "1", "2", "2-b", "25", "3", "4"):
+        assert store.list("a", after=after) == [name for name in names if name > after]
+
+
+def test_a_range_is_a_slice(store):
+    store.write("a", b"0123456789")
+    store.write("empty", b"")
+    for start, end in ((0, 10), (2, 5), (8, 99), (10, 12), (50, 60), (3, 3), (5, 2)):
+        assert store.read_range("a", start, end) == b"0123456789"[start:end]
+    assert (store.read_range("empty", 0, 4), store.read_range("absent", 0, 4)) == (b"", None)
 
 
 def test_a_listing_shows_what_another_client_has_just_written(store):
@@ -112,6 +129,7 @@ def test_an_unusable_address_is_a_config_error(url):
 @pytest.mark.parametrize(("scheme", "package", "extra"), [("s3", "botocore.session", "s3"), ("gs", "gcsfs", "gcs")])
 def test_a_missing_package_names_the_extra(monkeypatch, scheme, package, extra):
     monkeypatch.delitem(sys.modules, f"grug.storage.{extra}", raising=False)
+    monkeypatch.delitem(sys.modules, "grug.storage.aws_session", raising=False)
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ConfigError, match=rf"grug-launch\[{extra}\]"):
         open_store(f"{scheme}://bucket/run")
@@ -147,10 +165,10 @@ def test_an_outage_is_an_error_and_the_store_works_after_it(s3, impatient, silen
 @pytest.mark.slow
 def test_a_create_whose_answer_was_lost_still_wins(s3):  # noqa: F811
     store = open_store(s3.url)
-    s3.proxy.lose_next_answer = True
+    lost = s3.proxy.lose_answer("PUT")
     assert store.create("owner", b"same")
-    assert not s3.proxy.lose_next_answer
-    s3.proxy.lose_next_answer = True
+    assert lost.hits == 1
+    s3.proxy.lose_answer("PUT")
     assert not store.create("owner", b"same")
 
 
@@ -172,7 +190,7 @@ def test_wrong_credentials_are_named_as_the_fix(s3, monkeypatch):  # noqa: F811
 
 @pytest.mark.slow
 def test_a_listing_and_a_delete_span_pages(s3, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("grug.storage.s3.PAGE_KEYS", 3)
+    monkeypatch.setattr("grug.storage.objects.PAGE_KEYS", 3)
     store = open_store(s3.url)
     for n in range(8):
         store.write(f"a/{n}/file" if n % 2 else f"a/{n}", b"")

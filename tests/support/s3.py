@@ -1,4 +1,4 @@
-"""A real S3 server on loopback, behind a proxy that can cause an outage.
+"""A real S3 server on loopback, behind a proxy that causes faults (see `support.proxy`).
 
 Import the fixtures that a test needs: `from support.s3 import s3, s3_server`.
 """
@@ -9,7 +9,6 @@ import os
 import shutil
 import socket
 import subprocess
-import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -17,68 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from support.proxy import Proxy
 
 _ACCESS_KEY, _SECRET_KEY = "grug-test", "grug-test-dummy"
 _START_SECONDS = 90
-
-
-class Proxy:
-    """Forwards TCP connections to one loopback port."""
-
-    def __init__(self, target_port: int) -> None:
-        self._target = ("127.0.0.1", target_port)
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.port = self._listener.getsockname()[1]
-        self._open: set[socket.socket] = set()
-        self._outage: str | None = None
-        # Set this to deliver the next request and cut its connection instead of answering.
-        self.lose_next_answer = False
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def begin_outage(self, *, silent: bool = False) -> None:
-        """Cut all connections. New ones are closed at once, or, if silent, accepted and never answered."""
-        self._outage = "silent" if silent else "closed"
-        self._cut(*self._open)
-
-    def end_outage(self) -> None:
-        if self._outage:
-            self._cut(*self._open)
-            self._outage = None
-
-    def close(self) -> None:
-        self._cut(self._listener, *self._open)
-        self._listener.close()
-
-    def _cut(self, *ends: socket.socket) -> None:
-        for end in ends:
-            self._open.discard(end)
-            with contextlib.suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
-
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                threading.Thread(target=self._serve, args=(self._listener.accept()[0],), daemon=True).start()
-
-    def _serve(self, client: socket.socket) -> None:
-        with contextlib.suppress(OSError), client, socket.create_connection(self._target) as server:
-            self._open.add(client)
-            for end in (client, server):
-                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            answers = threading.Thread(target=self._pump, args=(server, client, True), daemon=True)
-            answers.start()
-            self._pump(client, server, False)
-            answers.join()
-
-    def _pump(self, source: socket.socket, sink: socket.socket, is_answer: bool) -> None:
-        with contextlib.suppress(OSError):
-            while (data := source.recv(1 << 16)) and self._outage != "closed":
-                if is_answer and self.lose_next_answer and not data.startswith(b"HTTP/1.1 100"):
-                    self.lose_next_answer = False
-                    break
-                if self._outage is None:
-                    sink.sendall(data)
-        self._cut(source, sink)
 
 
 @dataclass(frozen=True)
@@ -106,7 +47,7 @@ def s3(s3_server: S3, monkeypatch: pytest.MonkeyPatch) -> Iterator[S3]:
     for name, value in s3_server.env.items():
         monkeypatch.setenv(name, value)
     yield S3(f"{s3_server.url}/{uuid.uuid4().hex}", s3_server.env, s3_server.proxy)
-    s3_server.proxy.end_outage()
+    s3_server.proxy.reset()
 
 
 _RUNNING = pytest.StashKey[S3]()
