@@ -1,11 +1,34 @@
-"""Formats numbers, ranks, settings and tables for people to read."""
+"""Formats numbers, ranks, settings, tables and users' own text for people to read."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from grug.config.env.passwords import mask_passwords
 from grug.config.tree import as_text
+
+# All control characters but the tab and the newline, and those that reorder the text around them.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Colours pass. Anything else could move the cursor or retitle the terminal.
+_CONTROL_BUT_COLOURS = re.compile(r"\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0b\x0c\x0e-\x1a\x1c-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """With passwords masked, and control characters spelt out so that a terminal does not act on them."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), mask_passwords(text))
+
+
+def only_colours(output: str) -> str:
+    """A worker's own output, without the control characters that do more than colour it or end a line."""
+    return _CONTROL_BUT_COLOURS.sub("", output)
+
+
+def masked_json(data: Any, **options: Any) -> str:
+    """As `json.dumps`, with the passwords in URLs masked."""
+    text = json.dumps(data, **options)
+    return json.dumps(mask_passwords(data), **options) if "@" in text else text
 
 
 def clock(seconds: float) -> str:

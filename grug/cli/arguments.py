@@ -2,13 +2,13 @@
 
 import os
 import re
-import sys
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from grug.cli.commands import Command, Flag, Overrides, Target
+from grug.cli.printing import warn
 from grug.config.nearest import nearest
 from grug.config.parsing.kinds import fields_of
 from grug.config.parsing.overrides import is_value
@@ -196,5 +196,5 @@ def resolve(arguments: Arguments) -> "Resolved":
     sources: Sequence[Source] = [recipe.config, *arguments.positionals] if recipe else arguments.positionals
     resolved = load_layers(sources, arguments.overrides, command=arguments.worker_command)
     for warning in resolved.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        warn(warning)
     return resolved

@@ -1,10 +1,10 @@
 """`grug plan --diff`: how a config differs from another, or from the one that a run has stored."""
 
-import json
 import os
 from collections import defaultdict
 
 from grug.cli.arguments import Arguments, resolve
+from grug.cli.printing import show, show_json
 from grug.config.resolved import Resolved
 from grug.planning.diff import changes
 from grug.rundir.directory import RunDirectory
@@ -13,7 +13,7 @@ from grug.storage import open_store
 from grug.text import ranks_text
 
 
-def show(arguments: Arguments, other: str) -> None:
+def show_diff(arguments: Arguments, other: str) -> None:
     """Print what changes in going from `other` to the config of `arguments`."""
     after = _with_absolute_dir(resolve(arguments))
     directory = _run_directory(other)
@@ -25,12 +25,12 @@ def show(arguments: Arguments, other: str) -> None:
     from_nodes = _node_variables(directory) if directory else {}
     if "--json" in arguments.flags:
         nodes = [{"variable": text, "ranks": ranks} for text, ranks in from_nodes.items()]
-        print(json.dumps({"changes": [vars(change) for change in found], "from_nodes": nodes}))
+        show_json({"changes": [vars(change) for change in found], "from_nodes": nodes})
         return
-    print("\n".join(map(str, found)) or f"No difference from {other}.")
+    show("\n".join(map(str, found)) or f"No difference from {other}.")
     if from_nodes:
-        print("\nThe run's nodes added to these, which a plan cannot know:")
-        print("\n".join(f"  {text}  ({ranks_text(ranks)})" for text, ranks in from_nodes.items()))
+        show("\nThe run's nodes added to these, which a plan cannot know:")
+        show("\n".join(f"  {text}  ({ranks_text(ranks)})" for text, ranks in from_nodes.items()))
 
 
 def _with_absolute_dir(resolved: Resolved) -> Resolved:

@@ -1,8 +1,7 @@
 """`grug doctor`: whether the nodes and the storage are ready for a run."""
 
-import json
-
 from grug.cli.arguments import Arguments, names_config, resolve
+from grug.cli.printing import show, show_json
 from grug.config.loading import load_layers
 from grug.config.schema import LaunchConfig
 from grug.doctor.findings import render
@@ -16,5 +15,8 @@ def doctor_command(arguments: Arguments) -> int:
     else:
         resolved = load_layers([LaunchConfig()], arguments.overrides, command=arguments.worker_command)
     report = examine(resolved)
-    print(json.dumps(report) if "--json" in arguments.flags else render(report))
+    if "--json" in arguments.flags:
+        show_json(report)
+    else:
+        show(render(report))
     return EXIT_FINISHED if report["ok"] else EXIT_NOT_LAUNCHED

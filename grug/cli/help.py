@@ -1,13 +1,13 @@
 """`grug --help`, and `grug COMMAND --help`: the command's declaration and the settings that it can override."""
 
 import shutil
-import sys
 import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 
 from grug.cli.arguments import RECIPE, names_config, parse, resolve, schema
 from grug.cli.commands import COMMANDS, Command, Flag, Overrides, Target
+from grug.cli.printing import say
 from grug.config.catalog import Setting, by_section, settings_of, type_text, value_text
 from grug.config.live import LIVE_KEYS
 from grug.config.resolved import Resolved
@@ -73,7 +73,7 @@ def _named_config(command: Command, argv: Sequence[str]) -> Resolved | None:
         return resolve(arguments) if names_config(arguments) else None
     except ConfigError as error:
         # The help goes on with the defaults, because the list of keys is what helps to fix a bad config.
-        print(error, file=sys.stderr)
+        say(str(error))
         return None
 
 

@@ -1,10 +1,10 @@
 """Checks and writes the file that `--html` names, for `grug report` and `grug soak`."""
 
 import os
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from grug.cli.printing import say
 from grug.errors import ConfigError
 from grug.report.html.markup import Markup, page
 
@@ -26,4 +26,4 @@ def write(file: Path, title: str, articles: Iterable[Markup]) -> None:
         file.write_text(page(title, articles), encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise ConfigError(f"--html {file}: {error.strerror}. Choose another file.") from None
-    print(f"wrote {file}", file=sys.stderr)
+    say(f"wrote {file}")

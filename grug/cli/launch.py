@@ -2,11 +2,12 @@
 
 import os
 import shlex
-import sys
 
 from grug.cli.arguments import Arguments, resolve, schema
+from grug.cli.printing import show, warn
 from grug.config.loading import load
 from grug.config.resolved import Resolved
+from grug.config.stored_passwords import require_passwords, with_passwords
 from grug.errors import EXIT_FINISHED, ConfigError
 from grug.launcher.launch import run
 from grug.launcher.submission import submit
@@ -29,15 +30,17 @@ def submit_command(arguments: Arguments) -> int:
 def resume_command(arguments: Arguments) -> int:
     directory = RunDirectory.existing(arguments.positionals[0])
     launch = stored_launch(directory)
-    resolved = load(stored_config(directory), arguments.overrides, schema=schema(), command=arguments.worker_command)
+    stored = with_passwords(stored_config(directory), os.environ)
+    resolved = load(stored, arguments.overrides, schema=schema(), command=arguments.worker_command)
+    require_passwords(resolved)
     if resolved.config.run.dir != directory.url:
         raise ConfigError("grug resume continues RUN_DIR, so run.dir cannot change. For a new run, use run.init_from.")
     for warning in resolved.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        warn(warning)
     try:
         os.chdir(launch["cwd"])
     except OSError:
-        print(f"warning: it was launched in {launch['cwd']}, which is not here. Using this folder.", file=sys.stderr)
+        warn(f"it was launched in {launch['cwd']}, which is not here. Using this folder.")
 
     address = arguments.flags.get("--address")
     if not address and "job" in launch and not resolved.config.cluster.on_this_machine:
@@ -47,5 +50,5 @@ def resume_command(arguments: Arguments) -> int:
 
 def _submit(resolved: Resolved, address: str) -> int:
     submission = submit(resolved, address=address)
-    print(f"Follow it with: grug status {shlex.quote(submission.run_dir)}")
+    show(f"Follow it with: grug status {shlex.quote(submission.run_dir)}")
     return EXIT_FINISHED

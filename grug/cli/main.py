@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from grug.cli.commands import COMMANDS
+from grug.cli.printing import show
 from grug.errors import EXIT_BAD_CONFIG, EXIT_FAILED, EXIT_FINISHED, ConfigError, GrugError
 from grug.launcher.output import print_unless_stalled
 
@@ -56,7 +57,7 @@ def _dispatch(argv: list[str]) -> int:
     if "-h" in own_words or "--help" in own_words:
         from grug.cli.help import command_help
 
-        print(command_help(command, rest))
+        show(command_help(command, rest))
         return EXIT_FINISHED
     arguments = parse(command, rest)
     return int(pkgutil.resolve_name(command.handler)(arguments))

@@ -1,9 +1,9 @@
 """The commands that show how a run is going: `grug status` and `grug logs`."""
 
-import json
 import sys
 
 from grug.cli.arguments import Arguments
+from grug.cli.printing import show, show_json
 from grug.errors import EXIT_FINISHED
 from grug.report.logs import read_logs
 from grug.report.status import read_status, status_lines
@@ -12,7 +12,10 @@ from grug.rundir.directory import RunDirectory
 
 def status_command(arguments: Arguments) -> int:
     status = read_status(RunDirectory.existing(arguments.positionals[0]))
-    print(json.dumps(status, indent=2) if "--json" in arguments.flags else "\n".join(status_lines(status)))
+    if "--json" in arguments.flags:
+        show_json(status, indent=2)
+    else:
+        show("\n".join(status_lines(status)))
     return EXIT_FINISHED
 
 

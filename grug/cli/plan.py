@@ -5,11 +5,13 @@ import shlex
 import sys
 
 from grug.cli.arguments import Arguments, resolve
+from grug.cli.printing import show, show_json, warn
 from grug.config.env.layers import Part
+from grug.config.env.passwords import mask_passwords
 from grug.config.env.placeholders import config_values
 from grug.config.tree import DEFAULT
 from grug.errors import EXIT_FINISHED, ConfigError
-from grug.planning.plan import Plan, plan
+from grug.planning.plan import Plan, WorkerPlan, plan
 from grug.planning.unused import unused_settings, unused_warning
 from grug.text import count
 
@@ -23,22 +25,22 @@ def plan_command(arguments: Arguments) -> int:
             raise ConfigError("--fit and --diff do not go together. Use one at a time.")
         from grug.cli import diff
 
-        diff.show(arguments, arguments.flags["--diff"])
+        diff.show_diff(arguments, arguments.flags["--diff"])
         return EXIT_FINISHED
     planned = plan(resolve(arguments))
     if problem := planned.host_memory.problem:
-        print(f"warning: {problem}", file=sys.stderr)
+        warn(problem)
     if keys := unused_settings(planned.resolved):
-        print(f"warning: {unused_warning(keys)}", file=sys.stderr)
+        warn(unused_warning(keys))
     fit = None
     if "--fit" in arguments.flags:
         from grug.fit.verdict import check_fit
 
         fit = check_fit(planned)
     if "--json" in arguments.flags:
-        print(json.dumps(planned.to_json() | ({"fit": fit.to_json()} if fit else {})))
+        show_json(planned.to_json() | ({"fit": fit.to_json()} if fit else {}))
     else:
-        print("\n".join([render(planned), *(["", *fit.lines()] if fit else [])]))
+        show("\n".join([render(planned), *(["", *fit.lines()] if fit else [])]))
     if fit and fit.problem:
         # Flush first, so that the error comes after the plan when both streams go to one file.
         sys.stdout.flush()
@@ -59,11 +61,11 @@ def render(planned: Plan) -> str:
     if model := planned.model:
         lines.append(f"Built-in trainer: {model['parameters']:,} parameters, {model['active_parameters']:,} active")
     elif first.command == last.command:
-        lines.append(f"Command: {shlex.join(first.command or ())}")
+        lines.append(f"Command: {_command(first)}")
     else:
-        lines += [f"Command of rank {w.seat.rank}: {shlex.join(w.command or ())}" for w in (first, last)]
+        lines += [f"Command of rank {w.seat.rank}: {_command(w)}" for w in (first, last)]
 
-    shown = config_values(resolved.plain_config(), "")
+    shown = config_values(mask_passwords(resolved.plain_config()), "")
     hidden = ("env.", "run.command", "trainer.") if config.run.command else ("env.", "run.command")
     settings = [
         (key, _visible(shown[key]), origin)
@@ -84,8 +86,13 @@ def render(planned: Plan) -> str:
     return "\n".join([*lines, "", *planned.host_memory.lines()])
 
 
+def _command(worker: WorkerPlan) -> str:
+    return shlex.join(map(mask_passwords, worker.command or ()))
+
+
 def _visible(text: str) -> str:
     """Quotes text that a reader could not see as it is: empty, padded or with control characters."""
+    text = mask_passwords(text)
     return text if text and text.isprintable() and text == text.strip() else json.dumps(text)
 
 

@@ -1,10 +1,10 @@
 """`grug report`: the history of runs and soaks, as text, JSON or a page."""
 
-import json
 from typing import Any
 
 from grug.cli import html_file
 from grug.cli.arguments import Arguments
+from grug.cli.printing import show, show_json
 from grug.errors import EXIT_FINISHED
 from grug.report.cadence import DEFAULT_FAILURE_EVERY
 from grug.report.history import read_history
@@ -36,7 +36,7 @@ def report_command(arguments: Arguments) -> int:
     if file:
         html_file.write(file, ", ".join(str(result["name"]) for result in results), articles)
     if "--json" in flags:
-        print(json.dumps(results if len(results) > 1 else results[0]))
+        show_json(results if len(results) > 1 else results[0])
     elif not file:
-        print("\n\n".join("\n".join(lines) for lines in texts))
+        show("\n\n".join("\n".join(lines) for lines in texts))
     return EXIT_FINISHED

@@ -1,9 +1,8 @@
 """`grug soak`: runs one config under several allocator policies, and compares them."""
 
-import json
-
 from grug.cli import html_file
 from grug.cli.arguments import Arguments, resolve
+from grug.cli.printing import show, show_json
 from grug.errors import EXIT_FAILED, EXIT_FINISHED, ConfigError
 from grug.soak.policies import choose_policies
 from grug.soak.presentation import soak_article, soak_lines
@@ -19,7 +18,10 @@ def soak_command(arguments: Arguments) -> int:
     resolved = resolve(arguments)
     policies = choose_policies(resolved, arguments.flag_values.get("--policy", []), flags.get("--only"))
     result = soak(resolved, policies, int(repeats))
-    print(json.dumps(result) if "--json" in flags else "\n".join(soak_lines(result)))
+    if "--json" in flags:
+        show_json(result)
+    else:
+        show("\n".join(soak_lines(result)))
     if file:
         html_file.write(file, f"Soak of {result['name']}", [soak_article(result)])
     return EXIT_FINISHED if result["state"] == "finished" else EXIT_FAILED

@@ -39,7 +39,7 @@ class Resolved:
         return merge(plain(self.config), plain(self.extra))
 
     def to_json(self) -> dict[str, Any]:
-        """Everything but the values of secrets."""
+        """Everything but the values of secret variables. A URL keeps its password, since the workers need it."""
         return {
             "config": self.plain_config(),
             "origins": dict(self.origins),

@@ -4,7 +4,6 @@ No call waits for the reader. What it does not take is queued, and beyond a limi
 """
 
 import contextlib
-import re
 import shutil
 import statistics
 import sys
@@ -15,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 from grug.launcher.output import BackgroundWriter, is_same_file
-from grug.text import clock, count
+from grug.text import clock, count, only_colours, printable
 
 _REDRAW_SECONDS = 0.2
 _PLAIN_LINE_SECONDS = 5.0
@@ -23,8 +22,6 @@ _PLAIN_LINE_SECONDS = 5.0
 _MOST_QUEUED_OUTPUT = 4 << 20
 _MOST_QUEUED = 5 << 20
 _CLEAR_LINE = "\r\x1b[K"
-# Colours pass. Anything else could move the cursor or retitle the terminal.
-_CONTROL = re.compile(r"\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0b-\x1a\x1c-\x1f\x7f-\x9f]")
 
 
 class Console:
@@ -48,7 +45,7 @@ class Console:
         self._lock = threading.RLock()
 
     def say(self, text: str) -> None:
-        self._print(f"{text}\n", self._stderr, self._errors, _MOST_QUEUED)
+        self._print(f"{printable(text)}\n", self._stderr, self._errors, _MOST_QUEUED)
 
     def warn(self, text: str) -> None:
         # Every rank tends to have the same complaint.
@@ -57,7 +54,7 @@ class Console:
             self.say(f"warning: {text}")
 
     def output(self, rank: int, lines: Sequence[str]) -> None:
-        text = "".join(f"[rank {rank}] {_CONTROL.sub('', line)}\n" for line in lines)
+        text = only_colours("".join(f"[rank {rank}] {line}\n" for line in lines))
         self._print(text, self._stdout, self._output, _MOST_QUEUED_OUTPUT)
 
     def step(self, step: int, seconds: float, metrics: Mapping[str, Any]) -> None:

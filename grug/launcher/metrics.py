@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from grug.config.env.passwords import mask_passwords
 from grug.config.resolved import Resolved
 from grug.errors import ConfigError
 from grug.process.scratch import make_scratch
@@ -43,7 +44,7 @@ class MetricsExporter:
         env = {name: text for name, text in given.items() if text and name.startswith(("WANDB_", "AWS_"))}
         self._sidecar = Sidecar("grug.report.export", os.environ | env, make_scratch())
         self._channel = self._sidecar.channel
-        self._events.put({"config": resolved.plain_config(), "run_id": run_id})
+        self._events.put({"config": mask_passwords(resolved.plain_config()), "run_id": run_id})
         self._listener = threading.Thread(target=self._listen, name="grug-export", daemon=True)
         self._listener.start()
         threading.Thread(target=self._keep_sending, name="grug-export", daemon=True).start()

@@ -8,6 +8,8 @@ import threading
 from collections import deque
 from typing import TextIO
 
+from grug.text import printable
+
 # With no progress for this long, the reader is taken to have gone away.
 _STALLED_SECONDS = 5.0
 _PIECE_BYTES = 4096
@@ -93,5 +95,5 @@ def is_same_file(first: TextIO, second: TextIO) -> bool:
 
 def print_unless_stalled(text: str, stream: TextIO) -> None:
     writer = BackgroundWriter()
-    writer.write(stream, f"{text}\n")
+    writer.write(stream, f"{printable(text)}\n")
     writer.close()

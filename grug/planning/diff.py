@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from grug.config.env.passwords import mask_passwords
 from grug.config.resolved import Resolved
 from grug.config.tree import flatten
 from grug.planning.plan import planned_parts
@@ -37,7 +38,8 @@ def changes(before: Resolved, after: Resolved) -> list[Change]:
 
 
 def _values_and_origins(resolved: Resolved) -> dict[str, tuple[Any, str]]:
-    config = resolved.plain_config()
+    # A stored config lacks its passwords, so they are not compared.
+    config = mask_passwords(resolved.plain_config())
     del config["env"]
     if resolved.config.run.command is not None:
         del config["trainer"]
@@ -46,7 +48,7 @@ def _values_and_origins(resolved: Resolved) -> dict[str, tuple[Any, str]]:
     origins = {**resolved.origins, "mesh": ", ".join(mesh_origins)}
     found = {key: (value, origins.get(key, "default")) for key, value in flatten(config)}
     for name, parts in sorted(planned_parts(resolved).items()):
-        found |= {f"env.{name} {part.key}".rstrip(): (part.value, part.origin) for part in parts}
+        found |= {f"env.{name} {part.key}".rstrip(): (mask_passwords(part.value), part.origin) for part in parts}
     return found
 
 

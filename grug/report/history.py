@@ -1,11 +1,14 @@
 """What happened in a run, gathered from the events of all its attempts."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
 
 from grug.rundir.directory import RunDirectory
 
 Row = dict[str, Any]
+
+_STEP_FIELDS = frozenset({"step", "time", "seconds", "gap_seconds"})
 
 
 @dataclass
@@ -52,6 +55,19 @@ def step_wall_seconds(step: Row) -> float:
     return float(step["seconds"] + step.get("gap_seconds", 0))
 
 
+def renamed(metrics: Row, taken: Set[str]) -> Row:
+    """The user's metrics, with `metric_` put before each name that is `taken` until it is free."""
+    if taken.isdisjoint(metrics):
+        return metrics
+    kept = {name: value for name, value in metrics.items() if name not in taken}
+    for name in sorted(metrics.keys() & taken):
+        free = name
+        while free in taken or free in kept:
+            free = f"metric_{free}"
+        kept[free] = metrics[name]
+    return kept
+
+
 def first_step(began: Row) -> int:
     """The first step of an attempt, from its `began` event."""
     return int(began.get("first_step", (began["resumed_from"] or 0) + 1))
@@ -73,7 +89,7 @@ def read_history(directory: RunDirectory) -> History:
                     while history.steps and history.steps[-1]["step"] >= first_step(event):
                         history.steps.pop()
                 case "step":
-                    metrics = fields.pop("metrics")
+                    metrics = renamed(fields.pop("metrics"), _STEP_FIELDS)
                     attempt.steps.append({"loss": None, "dropped": None} | metrics | fields)
                     history.steps.append(attempt.steps[-1])
                 case "save":

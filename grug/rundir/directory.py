@@ -8,8 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from grug.config.env.passwords import mask_passwords
 from grug.errors import ConfigError
 from grug.storage import Store, open_store
+from grug.text import masked_json
 
 FORMAT = 1
 
@@ -20,9 +22,9 @@ _READS_AT_ONCE = 16
 
 
 def encode(data: Any) -> bytes:
-    """Strict JSON, in which a number that is not finite is null."""
+    """Strict JSON, in which a number that is not finite is null, and the password of a URL is masked."""
     try:
-        return json.dumps(data, allow_nan=False).encode() + b"\n"
+        return masked_json(data, allow_nan=False).encode() + b"\n"
     except ValueError:
         return encode(_finite(data))
 
@@ -144,7 +146,7 @@ class RunDirectory:
         return list((self.read(f"{_attempt(attempt)}/environment.json") or {}).get("workers", []))
 
     def write_stacks(self, attempt: int, text: str) -> str:
-        self.store.create(f"{_attempt(attempt)}/stacks.txt", text.encode())
+        self.store.create(f"{_attempt(attempt)}/stacks.txt", mask_passwords(text).encode())
         return self.store.path(f"{_attempt(attempt)}/stacks.txt")
 
     def write_skip(self, step: int) -> None:

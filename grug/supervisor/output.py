@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import IO
 
+from grug.config.env.passwords import mask_passwords
 from grug.errors import StorageError
 from grug.process.tree import ProcessTree
 from grug.protocol import Failed, Message, Output, Preempted
@@ -28,7 +29,7 @@ _JAX_CAUGHT_SIGTERM = "SIGTERM caught at"
 
 
 class Redactor:
-    """Replaces the values of secrets with `***`."""
+    """Replaces the values of secrets with `***`, and masks the password of any URL."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         # Output is read by line, so each line of a secret is hidden by itself.
@@ -39,10 +40,10 @@ class Redactor:
     def text(self, text: str) -> str:
         for part in self._parts:
             text = text.replace(part, "***")
-        return text
+        return mask_passwords(text)
 
     def bytes(self, data: bytes) -> bytes:
-        if not self._parts:
+        if not self._parts and b"@" not in data:
             return data
         return self.text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 

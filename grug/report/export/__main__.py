@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from grug.process.channel import Channel
-from grug.report.history import first_step
+from grug.report.history import first_step, renamed
 
 
 def main() -> None:
@@ -57,13 +57,14 @@ def scalars(event: Mapping[str, Any]) -> dict[str, float]:
     """The numbers of an event that are exported, by name."""
     match event["event"]:
         case "step":
-            values = {"train/step_seconds": event["seconds"]}
+            derived, numbers = {"step_seconds": event["seconds"]}, {}
             for name, value in event["metrics"].items():
                 if not isinstance(value, list):
-                    values[f"train/{name}"] = float(value)
+                    numbers[name] = value
                 elif value and not isinstance(value[0], list):
-                    values |= {f"train/{name}_min": float(min(value)), f"train/{name}_max": float(max(value))}
-            return values
+                    derived |= {f"{name}_min": min(value), f"{name}_max": max(value)}
+            values = derived | renamed(numbers, derived.keys())
+            return {f"train/{name}": float(value) for name, value in values.items()}
         case "save":
             return {f"save/{name}": event[name] for name in ("blocked_seconds", "total_seconds", "bytes")}
         case "memory":

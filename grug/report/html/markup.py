@@ -1,8 +1,10 @@
-"""Builds HTML. Every plain string is escaped, and only `Markup` passes through as it is."""
+"""Builds HTML. Every plain string is escaped and has its passwords masked, and only `Markup` passes as it is."""
 
 import html
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from grug.text import printable
 
 
 class Markup(str):
@@ -10,7 +12,7 @@ class Markup(str):
 
 
 def join(parts: Iterable[object]) -> Markup:
-    return Markup("".join(part if isinstance(part, Markup) else html.escape(str(part)) for part in parts))
+    return Markup("".join(part if isinstance(part, Markup) else html.escape(printable(str(part))) for part in parts))
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Markup:

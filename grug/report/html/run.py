@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from grug.config.env.passwords import mask_passwords
 from grug.config.tree import as_text, flatten
 from grug.config.units import size
 from grug.report.cadence import cadence_text
@@ -13,7 +14,7 @@ from grug.report.html.markup import Markup, join, note, section, table, tag
 from grug.report.status import allocator_lines, progress_line
 from grug.report.summary import WALL_TIME_LABELS, comparison_rows, figure_lines, numbers
 from grug.rundir.directory import RunDirectory
-from grug.text import change_text, duration
+from grug.text import change_text, duration, printable
 
 _RANKS_LISTED = 5
 _FAILURES_LISTED = 20
@@ -80,7 +81,7 @@ def _failures(failures: list[Row]) -> Markup:
             failure["step"] or "",
             "" if failure["rank"] is None else f"{failure['rank']} on {failure['host']}",
             failure["kind"],
-            failure["message"][:600],
+            printable(failure["message"])[:600],
         ]
         for failure in failures[-_FAILURES_LISTED:]
     ]
@@ -100,7 +101,8 @@ def settings_section(resolved: Mapping[str, Any] | None) -> Markup:
     if resolved is None:
         return Markup()
     rows = [
-        [key, as_text(value), resolved["origins"].get(key, "default")] for key, value in flatten(resolved["config"])
+        [key, as_text(value), resolved["origins"].get(key, "default")]
+        for key, value in flatten(mask_passwords(resolved["config"]))
     ]
     head = ["Setting", "Value", "Origin"]
     defaults = [row for row in rows if row[2] == "default"]
