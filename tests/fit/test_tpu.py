@@ -1,6 +1,5 @@
 """`grug plan --fit` with the real TPU compiler."""
 
-import importlib.util
 import json
 import re
 import shutil
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.harness import eventually
 from support.namespaces import ISOLATED, can_isolate
-from support.tpu import with_libtpu
+from support.tpu import needs_libtpu, with_libtpu
 
 from grug.cli.main import main
 from grug.config.loading import load
@@ -19,7 +18,6 @@ from grug.fit.tpu import bytes_refused
 from grug.shapes import state_bytes
 
 GiB = 2**30
-needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
 SMALL = ["cluster.accelerator=v6e", "trainer.model.layers=1", "trainer.data.batch=8"]
 
 

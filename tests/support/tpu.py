@@ -1,10 +1,13 @@
 """Compiles for absent TPUs. libtpu is loaded only in a child, since it reads its flags once and may abort."""
 
+import importlib.util
 import json
 import os
 import subprocess
 import sys
 import tempfile
+
+import pytest
 
 # Without these libtpu asks the cloud's metadata service and locks a file in /tmp.
 OFFLINE = {
@@ -15,10 +18,14 @@ OFFLINE = {
     "TPU_WORKER_ID": "0",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
+HAS_LIBTPU = importlib.util.find_spec("libtpu") is not None
+needs_libtpu = pytest.mark.skipif(not HAS_LIBTPU, reason="libtpu is not installed")
 
 
 def with_libtpu(*arguments, flags=""):
     """Runs Python with these arguments, and returns the finished child."""
+    if not HAS_LIBTPU:
+        pytest.skip("libtpu is not installed")
     with tempfile.TemporaryDirectory() as logs:
         env = os.environ | OFFLINE | {"LIBTPU_INIT_ARGS": flags, "TPU_LOG_DIR": logs, "TMPDIR": logs}
         return subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True, timeout=300)
