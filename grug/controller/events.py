@@ -19,7 +19,7 @@ class Tick:
 class Signal:
     """The launcher's process got a signal."""
 
-    name: Literal["SIGINT", "SIGTERM", "SIGHUP"]
+    name: Literal["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"]
 
 
 @dataclass(frozen=True)

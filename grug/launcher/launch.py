@@ -23,8 +23,9 @@ from grug.hostmem.forecast import forecast
 from grug.launcher import lineage, preflight
 from grug.launcher.console import Console
 from grug.launcher.metrics import MetricsExporter, require_packages
-from grug.launcher.runner import BackendThread, Inbox, Runner, request_event, signals_as_events
+from grug.launcher.runner import BackendThread, Inbox, Runner, request_event
 from grug.launcher.settings import still_set
+from grug.launcher.signals import signals_as_events
 from grug.launcher.storage import StorageEffects
 from grug.planning.plan import without_launching_shell
 from grug.planning.unused import total_steps, unused_settings, unused_warning

@@ -4,14 +4,10 @@ It waits on nothing but its inbox. Whatever could block, on storage, a backend o
 thread, which posts the result to the inbox.
 """
 
-import contextlib
 import queue
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, cast
 
 from grug.backends.base import Backend
 from grug.controller import effects, events
@@ -143,29 +139,3 @@ def request_event(request: Request) -> events.Request:
         case "set":
             return events.SetRequest(request.key, request.details["overrides"])
     return events.UnknownRequest(request.key, request.kind)
-
-
-@contextlib.contextmanager
-def signals_as_events(post: Callable[[Event], None]) -> Iterator[None]:
-    """A third Ctrl-C raises KeyboardInterrupt wherever the main thread is. Another thread can catch no signals."""
-    interrupts = 0
-
-    def signalled(number: int, _: object) -> None:
-        nonlocal interrupts
-        if number == signal.SIGINT and (interrupts := interrupts + 1) >= 3:
-            raise KeyboardInterrupt
-        post(events.Signal(cast(Any, signal.Signals(number).name)))
-
-    numbers = []
-    if threading.current_thread() is threading.main_thread():
-        # A shell ignores SIGINT in a background job, yet `kill -INT` should still stop the run.
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        # nohup ignores SIGHUP, and means it.
-        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
-            numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, signalled) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
