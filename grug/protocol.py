@@ -11,7 +11,7 @@ SUPERVISOR_SOCKET = "GRUG_SUPERVISOR"
 EVERY_RANK = -1
 EVERY_ATTEMPT = 0
 
-FailureKind = Literal["config", "launch", "error", "killed", "hang", "oom"]
+FailureKind = Literal["config", "launch", "error", "killed", "hang", "oom", "storage"]
 ActivityKind = Literal["phase", "compile", "save"]
 # A metric is a number or an array of numbers, as nested lists.
 Metric = float | list["Metric"]
@@ -211,6 +211,8 @@ class Prepare(Message):
     secrets: dict[str, str] = field(repr=False)
     node_env: dict[str, str] | None = field(repr=False)
     """Stands in for the supervisor's own environment when the node is the launcher's machine."""
+    storage_seconds: float
+    """For how long to retry a request to storage."""
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"rank": vars(self.rank), "spec": vars(self.spec)}
@@ -224,6 +226,8 @@ class Prepare(Message):
 class Prepared(Message):
     environment: EnvironmentRecord
     warnings: list[str]
+    starts_worker: bool = False
+    """The command's source calls `grug.Worker.start()`. Only rank 0 looks."""
 
 
 @dataclass(frozen=True)
@@ -315,6 +319,13 @@ class Failed(Message):
     """A restart cannot help."""
     step: int | None = None
     """Set if it happened inside this step."""
+
+
+@dataclass(frozen=True)
+class Retrying(Message):
+    """A request to storage has failed, and is being made again. It is sent every few seconds while that goes on."""
+
+    message: str
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ class Checkpoint:
     permanent: bool = False
     launch: int = 0
     damage: str | None = None
+    marked: bool = False
+    """Its damage was found by an earlier launch."""
 
     @property
     def key(self) -> str:

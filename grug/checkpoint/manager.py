@@ -1,15 +1,21 @@
-"""Lists, commits, marks and deletes checkpoints in storage. Only the owner of the run's lease changes any."""
+"""Lists, commits, marks and deletes checkpoints in storage. Only the owner of the run's lease changes any.
 
+Each commit record has a copy under commits/, from just after the commit until just before the delete. So a checkpoint
+that has lost its record is told from a save that never ended, and from a delete that was cut short.
+"""
+
+import contextlib
 import json
 import re
 import time
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from grug.checkpoint.catalog import Checkpoint
+from grug.errors import StorageError
 from grug.rundir.directory import RunDirectory, encode
 
 _NAME = re.compile(r"step-(\d+)-attempt-(\d+)-([0-9a-f]+)")
@@ -18,9 +24,9 @@ _NAME = re.compile(r"step-(\d+)-attempt-(\d+)-([0-9a-f]+)")
 def list_checkpoints(directory: RunDirectory, run_id: str, once_committed: Collection[str] = ()) -> list[Checkpoint]:
     """Every checkpoint that this run began, oldest first.
 
-    `once_committed` holds keys known to have been committed. It tells a lost commit record from a save
-    that never ended.
+    `once_committed` holds the keys that a release without commits/ has listed in status.json.
     """
+    copied = set(directory.store.list("commits"))
     found = []
     for name in directory.store.list("checkpoints"):
         if match := _NAME.fullmatch(name):
@@ -29,15 +35,18 @@ def list_checkpoints(directory: RunDirectory, run_id: str, once_committed: Colle
                 found.append(checkpoint)
     with ThreadPoolExecutor(16) as pool:
         inspected = sorted(pool.map(lambda checkpoint: _inspect(directory, checkpoint), found))
-    # An older checkpoint without a record is no damage: a delete removes the record first.
-    newest = max((checkpoint.step for checkpoint in inspected if checkpoint.sound), default=0)
+
+    def has_lost_its_record(checkpoint: Checkpoint) -> bool:
+        if checkpoint.committed or checkpoint.damage:
+            return False
+        # The second look is for a live run, whose launcher may have begun to delete it since the first.
+        return checkpoint.key in once_committed or (
+            _copy_name(checkpoint) in copied and directory.store.exists(_copy_key(checkpoint))
+        )
+
     return [
-        replace(checkpoint, damage="its commit record is missing")
-        if checkpoint.key in once_committed
-        and checkpoint.step > newest
-        and not (checkpoint.committed or checkpoint.damage)
-        else checkpoint
-        for checkpoint in inspected
+        replace(each, damage="its commit record is missing") if has_lost_its_record(each) else each
+        for each in inspected
     ]
 
 
@@ -52,7 +61,19 @@ def commit(directory: RunDirectory, checkpoint: Checkpoint, *, world_size: int, 
         "bytes": size,
         "time": round(time.time()),
     }
-    directory.store.create(_commit_key(checkpoint), encode(record | {"crc32": _checksum(record)}))
+    data = encode(record | {"crc32": _checksum(record)})
+    directory.store.create(_commit_key(checkpoint), data)
+    # The checkpoint counts without its copy, which the next launch makes.
+    with contextlib.suppress(StorageError):
+        directory.store.create(_copy_key(checkpoint), data)
+
+
+def copy_records(directory: RunDirectory, checkpoints: Iterable[Checkpoint]) -> None:
+    """Make the copies that are missing from commits/."""
+    copied = set(directory.store.list("commits"))
+    for checkpoint in checkpoints:
+        if (checkpoint.committed or checkpoint.damage) and _copy_name(checkpoint) not in copied:
+            directory.store.create(_copy_key(checkpoint), directory.store.read(_commit_key(checkpoint)) or b"")
 
 
 def mark_damaged(directory: RunDirectory, checkpoint: Checkpoint) -> None:
@@ -60,14 +81,15 @@ def mark_damaged(directory: RunDirectory, checkpoint: Checkpoint) -> None:
 
 
 def delete(directory: RunDirectory, checkpoint: Checkpoint) -> None:
-    # The record goes first, so that a deletion cut short never leaves something that counts.
+    # The records go first, so that a deletion cut short never leaves something that counts.
+    directory.store.delete(_copy_key(checkpoint))
     directory.store.delete(_commit_key(checkpoint))
     directory.store.delete(checkpoint.key)
 
 
 def _inspect(directory: RunDirectory, checkpoint: Checkpoint) -> Checkpoint:
     mark = directory.read(_damage_key(checkpoint)) or {}
-    checkpoint = replace(checkpoint, damage=mark.get("damage"))
+    checkpoint = replace(checkpoint, damage=mark.get("damage"), marked=bool(mark))
     stored = directory.store.read(_commit_key(checkpoint))
     if stored is None:
         return checkpoint
@@ -86,6 +108,14 @@ def _checksum(record: dict[str, Any]) -> int:
 
 def _commit_key(checkpoint: Checkpoint) -> str:
     return f"{checkpoint.key}/_grug/commit.json"
+
+
+def _copy_name(checkpoint: Checkpoint) -> str:
+    return f"{checkpoint.key.removeprefix('checkpoints/')}.json"
+
+
+def _copy_key(checkpoint: Checkpoint) -> str:
+    return f"commits/{_copy_name(checkpoint)}"
 
 
 def _damage_key(checkpoint: Checkpoint) -> str:

@@ -7,11 +7,11 @@ import math
 from dataclasses import replace
 from typing import cast
 
-from grug.controller import blame, checkpoints, messages
+from grug.controller import blame, checkpoints, messages, warnings
 from grug.controller.effects import FindMarkers, ReopenBackend, StoreEnvironments, StoreStacks
 from grug.controller.failures import Failure, with_memory_advice
 from grug.controller.restarts import Outcome
-from grug.controller.state import RUNNING, SETTING_UP, Phase, State
+from grug.controller.state import RUNNING, SETTING_UP, Kind, Phase, State
 from grug.controller.strategies import strategy
 from grug.protocol import DumpStacks, Kill, Place, Prepare, RankInfo, ReservePort, Start, StoredConfig, WorkerSpec
 from grug.text import count, ranks_text
@@ -23,6 +23,8 @@ _CAUSE_SECONDS = 3.0
 _STACKS_SECONDS = 10.0
 _SALVAGE_SECONDS = 30.0
 _KILL_SECONDS = 90.0
+# A rank gives a failing save up by itself at its deadline, and training goes on. This is the time for that news.
+_GIVE_UP_SECONDS = 30.0
 _SETTLE_SECONDS = 30.0
 _FORCED_SETTLE_SECONDS = 5.0
 _FRAMES_SHOWN = 6
@@ -57,10 +59,21 @@ def tick(state: State) -> None:
     """Check the deadlines, and sample the ranks' memory."""
     attempt = state.attempt
     if state.phase in SETTING_UP or (state.phase in RUNNING and strategy(state).has_deadlines(state)):
-        save = (attempt.save.checkpoint.step, attempt.save.began) if attempt.save else None
-        attempt.overdue = attempt.watchdog.overdue(save, state.now)
+        attempt.overdue = attempt.watchdog.overdue(_watched_save(state), state.now)
+        if attempt.overdue is not None and attempt.overdue.is_save and attempt.is_committing:
+            # Killing the ranks would lose their training, and would not bring storage back.
+            checkpoints.stop_waiting_for_commit(state, f"{attempt.overdue.what}: storage has not answered its commit.")
+            attempt.overdue = None
     if state.phase in RUNNING and attempt.memory.highest and state.now >= attempt.memory.due:
         _record_memory(state)
+
+
+def _watched_save(state: State) -> tuple[int, float] | None:
+    if (save := state.attempt.save) is None:
+        return None
+    # Ranks begin a save up to a step apart, and each counts from its own beginning.
+    grace = _GIVE_UP_SECONDS + state.attempt.step_seconds if save.retried and save.commit_began is None else 0
+    return save.checkpoint.step, save.began + grace
 
 
 def _record_memory(state: State) -> None:
@@ -110,7 +123,7 @@ def reserving(state: State) -> None:
     coordinator, secrets = f"{attempt.ranks[0].node.address}:{attempt.port}", dict(state.resolved.secrets)
     for rank in attempt.ranks:
         info = RankInfo(rank.rank, len(attempt.ranks), rank.local_rank, rank.node_rank, coordinator, rank.gpus)
-        state.send(Prepare(info, rank.node.address, spec, secrets, launch.node_env), rank.rank)
+        state.send(Prepare(info, rank.node.address, spec, secrets, launch.node_env, state.storage_seconds), rank.rank)
 
 
 def preparing(state: State) -> None:
@@ -120,8 +133,16 @@ def preparing(state: State) -> None:
     for warning in dict.fromkeys(warning for each in attempt.prepared.values() for warning in each.warnings):
         state.warn(warning)
     workers = [{**attempt.prepared[rank.rank].environment, "host": rank.node.host} for rank in attempt.ranks]
+    attempt.expects_worker = _expects_worker(state)
     state.enter(Phase.RECORDING)
-    state.emit(StoreEnvironments(attempt.number, workers))
+    state.emit(StoreEnvironments(attempt.number, workers, state.storage_seconds))
+
+
+def _expects_worker(state: State) -> bool:
+    config = state.config
+    if config.run.uses_worker is not None:
+        return False
+    return state.command_joined or (state.attempt.prepared[0].starts_worker and not config.watch.is_given)
 
 
 def recording(state: State) -> None:
@@ -133,8 +154,9 @@ def environments_stored(state: State, number: int, error: str | None) -> None:
     if number != attempt.number or state.phase is not Phase.RECORDING:
         return
     if error is not None:
-        attempt.add_failure(Failure("error", error))
+        attempt.add_failure(Failure("storage", error))
     else:
+        warnings.storage_answered(state)
         attempt.started = True
         state.enter(Phase.STARTING)
         state.send(Start())
@@ -144,11 +166,17 @@ def environments_stored(state: State, number: int, error: str | None) -> None:
 
 
 def starting(state: State) -> None:
+    attempt = state.attempt
+    lately = state.now - state.config.faults.start_timeout / 2
+    if attempt.expects_worker and attempt.kind is Kind.COMMAND and attempt.overdue and attempt.output_at > lately:
+        # Its source can start a grug.Worker, but it is at work without one.
+        attempt.expects_worker, attempt.overdue = False, None
     if strategy(state).is_training(state):
         state.enter(Phase.TRAINING)
+        warnings.clear(state, warnings.RESTART_FAILING)
         _warn_of_unused_settings(state)
-        state.say(f"{STARTED}{count(len(state.attempt.ranks), 'worker')} running")
-    elif state.attempt.all_gone and state.attempt.cause is None:
+        state.say(f"{STARTED}{count(len(attempt.ranks), 'worker')} running")
+    elif attempt.all_gone and attempt.cause is None:
         _warn_of_unused_settings(state)
         _kill(state)
     else:
@@ -224,8 +252,13 @@ def _warn_of_unused_settings(state: State) -> None:
 
 def _investigate(state: State, what: str) -> None:
     attempt = state.attempt
-    if state.phase is Phase.RECORDING or attempt.is_committing:
-        attempt.add_failure(Failure("hang", f"{what}. The ranks have done their part, and storage has not answered."))
+    if state.outage is not None and state.phase in (Phase.PREPARING, Phase.RECORDING, Phase.STARTING):
+        attempt.add_failure(Failure("storage", f"{what}, waiting for storage: {state.outage.message}"))
+        _kill(state)
+    elif state.phase is Phase.RECORDING:
+        attempt.add_failure(
+            Failure("storage", f"{what}. The ranks have done their part, and storage has not answered.")
+        )
         _kill(state)
     else:
         attempt.phase_before_diagnosis = state.phase
@@ -236,7 +269,7 @@ def _investigate(state: State, what: str) -> None:
 
 def _collect_stacks(state: State) -> None:
     attempt = state.attempt
-    attempt.stacks, attempt.owing_stacks = {}, {rank.rank for rank in attempt.running_ranks()}
+    attempt.stacks, attempt.owing_stacks = {}, attempt.running_numbers()
     state.enter(Phase.DIAGNOSING)
     state.send(DumpStacks())
 
@@ -267,7 +300,7 @@ def _blame_hang(state: State) -> None:
     if attempt.started:
         owing = checkpoints.ranks_owing(state)
     else:
-        owing = {0} if attempt.port is None else {rank.rank for rank in running} - attempt.prepared.keys()
+        owing = {0} if attempt.port is None else attempt.running_numbers() - attempt.prepared.keys()
     concerned = [rank for rank in running if rank.rank in overdue.ranks] or running
     suspects, evidence = blame.blame(concerned, attempt.stacks, owing)
     headline = f"{overdue.what}.{strategy(state).hang_hint(state) if attempt.started else ''}"
@@ -295,7 +328,11 @@ def salvaging(state: State) -> None:
     attempt, save = state.attempt, state.attempt.save
     assert attempt.cause is not None
     hopeful = save is not None and not (save.doomed or attempt.is_committing) and attempt.cause.rank is not None
-    if not hopeful or state.stop.is_urgent or state.phase_seconds >= _SALVAGE_SECONDS:
+    # No restart could begin during an outage either, so the ranks keep their shares for as long as they retry.
+    retrying = (
+        save is not None and state.outage is not None and state.now - save.began < state.config.faults.save_timeout
+    )
+    if not hopeful or state.stop.is_urgent or (state.phase_seconds >= _SALVAGE_SECONDS and not retrying):
         _kill(state)
 
 
@@ -309,6 +346,7 @@ def killing(state: State) -> None:
     attempt = state.attempt
     if attempt.all_gone or state.phase_seconds >= _KILL_SECONDS:
         state.enter(Phase.SETTLING)
+        checkpoints.commit_again(state, state.config.faults.start_timeout)
         if state.config.watch.checkpoints is not None and state.config.run.command is not None:
             attempt.awaited_storage.add(FindMarkers)
             state.emit(FindMarkers(attempt.number))
@@ -318,7 +356,7 @@ def settled_outcome(state: State) -> Outcome | None:
     """The attempt's outcome, once nothing in storage can change it."""
     attempt, waited = state.attempt, state.phase_seconds
     if not (state.stop.is_urgent and waited >= _FORCED_SETTLE_SECONDS):
-        if attempt.is_committing:
+        if state.committing:
             # The next attempt must know whether that checkpoint counts, so none begins without the answer.
             limit = state.config.faults.start_timeout
             if waited <= limit:

@@ -2,6 +2,8 @@
 
 All ranks restore the newest checkpoint that each of them can read. A save is committed once every rank's share is
 durable. Old checkpoints are deleted in the background, and nothing waits for that but the launcher's own exit.
+
+A commit that gets no clear answer may have reached storage. Its save is kept, and the commit is made again.
 """
 
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ from dataclasses import replace
 from grug.checkpoint.cadence import is_permanent
 from grug.checkpoint.catalog import Checkpoint
 from grug.config.units import size
+from grug.controller import warnings
 from grug.controller.effects import Answer, Commit, Delete, MarkDamaged
 from grug.controller.events import SaveRequest
 from grug.controller.failures import Failure
@@ -57,7 +60,7 @@ def _offer_newest(state: State) -> None:
         )
     elif source is not None:
         restore.offered = source
-        state.say(f"starting from the state in {source.path}")
+        state.say(f"starting from the state in {state.path(source)}")
         state.send(Offer(0, source.run_dir, source.key))
     else:
         _begin_training(state, None)
@@ -65,6 +68,7 @@ def _offer_newest(state: State) -> None:
 
 def _begin_training(state: State, resumed_from: int | None) -> None:
     state.attempt.restore.done, state.attempt.resumed_from = True, resumed_from
+    warnings.storage_answered(state)
     state.record("began", resumed_from=resumed_from)
     if resumed_from is not None:
         advice = "; raise run.steps to train further" if resumed_from >= state.config.run.steps else ""
@@ -72,10 +76,10 @@ def _begin_training(state: State, resumed_from: int | None) -> None:
     state.send(Offer(resumed_from or 0))
 
 
-def mark_damaged(state: State, checkpoint: Checkpoint) -> None:
+def mark_damaged(state: State, checkpoint: Checkpoint, is_news: bool = True) -> None:
     state.catalog.put(checkpoint)
     _store_mark(state, checkpoint)
-    if (newest := state.catalog.newest) is None or newest < checkpoint:
+    if is_news or (newest := state.catalog.newest) is None or newest < checkpoint:
         state.warn(f"DAMAGED CHECKPOINT of step {checkpoint.step}, which is kept and not used: {checkpoint.damage}")
 
 
@@ -146,10 +150,12 @@ def _add_share(state: State, save: Save, rank: int, share: ShareSaved) -> None:
         return
     save.shares[rank] = share
     if len(save.shares) < len(state.attempt.ranks):
+        if share.error not in (None, _ALREADY_LEFT):
+            _warn_of_failed_save(state, share.step, f"rank {rank}: {share.error}")
         return
     step, shares = save.checkpoint.step, [save.shares[rank] for rank in range(len(save.shares))]
     if (error := _share_error(step, shares)) is not None:
-        save_ended(state, error)
+        _end_save(state, error)
     elif leaves := sorted({leaf for share in shares for leaf in share.non_finite}):
         named = ", ".join(leaves[:_MOST_LEAVES_NAMED]) + (" and more" if len(leaves) > _MOST_LEAVES_NAMED else "")
         state.attempt.save = None
@@ -160,7 +166,7 @@ def _add_share(state: State, save: Save, rank: int, share: ShareSaved) -> None:
         )
     else:
         save.commit_began = state.now
-        state.emit(Commit(save.checkpoint, len(shares), sum(share.bytes for share in shares)))
+        _commit(state, save, max(save.began + state.config.faults.save_timeout - state.now, 0))
 
 
 def _share_error(step: int, shares: Sequence[ShareSaved]) -> str | None:
@@ -172,23 +178,74 @@ def _share_error(step: int, shares: Sequence[ShareSaved]) -> str | None:
     return None
 
 
-def save_ended(state: State, error: str | None) -> None:
+def _commit(state: State, save: Save, seconds: float) -> None:
+    state.committing.add(save.checkpoint.key)
+    state.emit(Commit(save.checkpoint, len(save.shares), sum(share.bytes for share in save.shares.values()), seconds))
+
+
+def commit_ended(state: State, checkpoint: Checkpoint, error: str | None, in_doubt: bool = False) -> None:
+    attempt, key = state.attempt, checkpoint.key
+    state.committing.discard(key)
+    if attempt.save is not None and attempt.save.checkpoint.key == key:
+        if error is not None and in_doubt:
+            stop_waiting_for_commit(state, error)
+        else:
+            _end_save(state, error)
+    elif error is None and (save := attempt.unconfirmed.pop(key, None)) is not None:
+        state.in_doubt.discard(key)
+        _accept(state, save)
+        if attempt.last_save == checkpoint:
+            attempt.save_error = None
+            warnings.clear(state, warnings.SAVES_FAILING)
+        prune(state)
+
+
+def stop_waiting_for_commit(state: State, reason: str) -> None:
+    """Let the ranks go on. Their shares are durable, so the save needs nothing more from them."""
+    save = state.attempt.save
+    assert save is not None
+    key = save.checkpoint.key
+    state.in_doubt.add(key)
+    _end_save(state, reason)
+    state.attempt.unconfirmed[key] = save
+
+
+def commit_again(state: State, seconds: float) -> None:
+    """Only an attempt's own saves: once the next has begun from an older one, they are off the run's line."""
+    for key, save in state.attempt.unconfirmed.items():
+        if key not in state.committing and state.lease_lost is None:
+            _commit(state, save, seconds)
+
+
+def _end_save(state: State, error: str | None) -> None:
     """The save under way is committed, or has failed with `error`."""
     attempt = state.attempt
     assert attempt.save is not None
     save, attempt.save, attempt.save_error = attempt.save, None, error
-    step = save.checkpoint.step
+    step, attempt.last_save = save.checkpoint.step, save.checkpoint
     if error is None:
-        state.catalog.put(replace(save.checkpoint, committed=True))
-        _report_save(state, save)
-        state.catalog.expire(state.config.checkpoint.keep_last)
+        _accept(state, save)
+        warnings.clear(state, warnings.SAVES_FAILING)
     else:
         state.record("save_failed", step=step, message=error)
         state.warn(f"the save of step {step} failed: {error}")
+        _warn_of_failed_save(state, step, error)
     state.send(SaveEnded(step, error is None))
     attempt.watchdog.save_ended(state.now)
     answer_saves(state, attempt.barrier.save_ended(step, error is None, state.now), error)
+    commit_again(state, state.config.faults.save_timeout)
     prune(state)
+
+
+def _accept(state: State, save: Save) -> None:
+    warnings.storage_answered(state)
+    state.catalog.put(replace(save.checkpoint, committed=True))
+    _report_save(state, save)
+    state.catalog.expire(state.config.checkpoint.keep_last)
+
+
+def _warn_of_failed_save(state: State, step: int, error: str) -> None:
+    warnings.raise_warning(state, warnings.SAVES_FAILING, f"the save of step {step} failed: {error}")
 
 
 def attempt_ended(state: State, failure: Failure | None) -> None:
@@ -269,10 +326,10 @@ def delete_ended(state: State, checkpoint: Checkpoint, error: str | None) -> Non
 def _start_deletes(state: State) -> None:
     if state.lease_lost is not None:
         return
-    excluded = state.deleting | state.undeletable
+    excluded = state.deleting | state.undeletable | state.in_doubt
     if (save := state.attempt.save) is not None:
         excluded.add(save.checkpoint.key)
     for checkpoint in state.catalog.unwanted():
         if checkpoint.key not in excluded and len(state.deleting) < _MOST_DELETES_AT_ONCE:
             state.deleting.add(checkpoint.key)
-            state.emit(Delete(checkpoint))
+            state.emit(Delete(checkpoint, state.config.faults.save_timeout))

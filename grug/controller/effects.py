@@ -27,7 +27,8 @@ class CloseBackend:
     """Give the nodes back."""
 
 
-# Storage. Each of these is answered by one event: the one that it names, or `StorageFailed`.
+# Storage. Each of these is answered by one event: the one that it names, or `StorageFailed`. One that has `seconds`
+# retries a passing fault for that long, and gives `StorageRetrying` meanwhile.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class OpenAttempt:
     """Store a step to leave out, if there is one, and claim the next attempt's number. Gives `AttemptOpened`."""
 
     skip: int | None
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class StoreEnvironments:
 
     attempt: int
     workers: Sequence[Mapping[str, Any]]
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Commit:
     checkpoint: Checkpoint
     world_size: int
     size: int
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Delete:
     """Gives `Deleted`."""
 
     checkpoint: Checkpoint
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,15 @@ class StorageFailed:
     message: str
     refused: bool = False
     """The user's input was at fault, and storage was not."""
+    in_doubt: bool = False
+    """A request got no clear answer, so the effect may have taken place."""
+
+
+@dataclass(frozen=True)
+class StorageRetrying:
+    """An effect has had a request fail, and makes it again. It comes every few seconds while that goes on."""
+
+    message: str
 
 
 Request = SaveRequest | StopRequest | SetRequest | UnknownRequest
@@ -134,4 +143,4 @@ StorageResult = (
     | MarkersFound
     | StorageFailed
 )
-Event = Envelope | Tick | Signal | LeaseLost | Request | StorageResult
+Event = Envelope | Tick | Signal | LeaseLost | Request | StorageResult | StorageRetrying

@@ -20,6 +20,18 @@ _LOST_A_PEER = re.compile(
     r"|remote process exited|ncclRemoteError|another task (died|has failed)|stopped sending heartbeats"
     r"|JAX distributed service detected fatal errors|[Ss]hutdown barrier|CoordinationService|coordination service"
 )
+# What JAX and the drivers say of a device that the last process has not yet let go of.
+_DEVICE_BUSY = re.compile(
+    r"TPU is already in use|libtpu multi-process lockfile|Device or resource busy|busy or unavailable"
+    r"|CUDA_ERROR_DEVICE_UNAVAILABLE"
+)
+# And of one that is still coming up, which reads the same as one that was never there.
+_DEVICE_ABSENT = re.compile(r"Unable to initialize backend|CUDA_ERROR_(SYSTEM_NOT_READY|NO_DEVICE|NOT_INITIALIZED)")
+# What a program's own storage clients say during an outage.
+_STORAGE_IS_DOWN = re.compile(
+    r"SlowDown|Service ?Unavailable|Too ?Many ?Requests|Bad Gateway|Gateway Time-?out|EndpointConnectionError"
+    r"|Stale file handle|Input/output error|Transport endpoint is not connected"
+)
 _RAYS_KILLER = re.compile(r"running low on memory|memory pressure|OutOfMemoryError|memory monitor")
 _MEMORY_WORDS = {
     "device": "out of device memory",
@@ -32,7 +44,7 @@ _MEMORY_WORDS = {
 @dataclass(frozen=True)
 class Failure:
     kind: FailureKind
-    """`oom`, `error`, `killed` or `hang`; or `config` or `launch`, when training could not begin."""
+    """`oom`, `error`, `killed`, `hang` or `storage`; or `config` or `launch`, when training could not begin."""
     message: str
     rank: int | None = None
     host: str | None = None
@@ -51,9 +63,24 @@ class Failure:
         """Whether it only says that a peer has gone."""
         return self.kind in ("error", "killed", "launch") and bool(_LOST_A_PEER.search(self.message))
 
+    @property
+    def is_environmental(self) -> bool:
+        """Whether it lies with storage or with a node's devices, and so says nothing about the program."""
+        if self.final:
+            return False
+        if self.kind == "launch":
+            # One with no rank is the backend's, which has waited for its nodes already.
+            return self.rank is not None
+        named = any(pattern.search(self.message) for pattern in (_DEVICE_BUSY, _DEVICE_ABSENT, _STORAGE_IS_DOWN))
+        return self.kind == "storage" or (self.kind in ("error", "killed") and named)
+
+    @property
+    def is_busy_device(self) -> bool:
+        return bool(_DEVICE_BUSY.search(self.message))
+
     def to_json(self) -> dict[str, Any]:
         shown = {name: getattr(self, name) for name in ("rank", "message", "host", "step", "memory", "bytes")}
-        kind = "error" if self.kind in ("config", "launch") else self.kind
+        kind = "error" if self.kind in ("config", "launch", "storage") else self.kind
         return {"kind": kind, **shown, "last_lines": list(self.last_lines)}
 
     def describe(self) -> str:
@@ -101,7 +128,7 @@ def from_loss(reason: str) -> Failure:
 
 def with_memory_advice(failure: Failure, config: LaunchConfig) -> Failure:
     """If it was for lack of memory: whose, how much, and the settings that would help."""
-    readable = failure.kind in ("error", "killed") and not failure.final
+    readable = failure.kind in ("error", "killed") and not (failure.final or failure.is_environmental)
     memory = failure.memory or (oom.exhausted_memory(failure.message) if readable else None)
     if memory is None:
         return failure

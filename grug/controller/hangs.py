@@ -24,6 +24,7 @@ class Overdue:
     what: str
     ranks: frozenset[int] = frozenset()
     """The ranks that it concerns, if not all."""
+    is_save: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +128,8 @@ class Watchdog:
             save = min(self._awaited_saves), max(next(iter(self._save_waits.values())), self._save_ended_at)
         limit = self._faults.save_timeout
         if save is not None and now - max(save[1], self._woke_at) > limit:
-            return Overdue(f"the save of step {save[0]} did not end within faults.save_timeout={limit.text()}")
+            what = f"the save of step {save[0]} did not end within faults.save_timeout={limit.text()}"
+            return Overdue(what, is_save=True)
         return None
 
     def _overdue_activity(self, now: float) -> Overdue | None:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from grug.controller import attempt, checkpoints, effects, events, messages, requests, restarts
+from grug.controller import attempt, checkpoints, effects, events, messages, requests, restarts, warnings
 from grug.controller.effects import Effect
 from grug.controller.events import Event
 from grug.controller.failures import Failure
-from grug.controller.restarts import Outcome, RestartBudget
+from grug.controller.restarts import Decision, Outcome, RestartBudget
 from grug.controller.state import Phase, State, Verdict
 from grug.controller.status import run_step
 from grug.errors import GrugError, RunFailed
@@ -48,6 +48,7 @@ def _apply(state: State, event: Event) -> None:
     match event:
         case events.Tick():
             requests.check_time_limit(state)
+            warnings.tick(state)
             attempt.tick(state)
         case events.Signal(name):
             requests.signalled(state, name)
@@ -58,11 +59,12 @@ def _apply(state: State, event: Event) -> None:
         case events.AttemptOpened(number) if state.phase is Phase.OPENING:
             if state.next_skip is not None:
                 state.skipped.add(state.next_skip)
+            warnings.storage_answered(state)
             attempt.begin(state, number)
         case events.EnvironmentsStored(number):
             attempt.environments_stored(state, number, None)
-        case events.Committed():
-            checkpoints.save_ended(state, None)
+        case events.Committed(checkpoint):
+            checkpoints.commit_ended(state, checkpoint, None)
         case events.Deleted(checkpoint):
             checkpoints.delete_ended(state, checkpoint, None)
         case events.DamageMarked(checkpoint):
@@ -76,6 +78,8 @@ def _apply(state: State, event: Event) -> None:
             state.set_markers(markers)
             if number == state.attempt.number:
                 state.attempt.awaited_storage.discard(effects.FindMarkers)
+        case events.StorageRetrying(message):
+            warnings.storage_retrying(state, message)
         case events.StorageFailed():
             _storage_failed(state, event)
 
@@ -83,16 +87,17 @@ def _apply(state: State, event: Event) -> None:
 def _storage_failed(state: State, event: events.StorageFailed) -> None:
     match effect := event.effect:
         case effects.OpenAttempt() if state.phase is Phase.OPENING and state.lease_lost is None:
-            # Retry until storage is back, because the outage may be what ended the last attempt.
+            # Even a refusal is waited out: a full disk may be what ended the last attempt, and someone may clear it.
             if state.restarted and state.phase_seconds <= state.config.faults.start_timeout:
-                state.warn(f"waiting for storage before the restart: {event.message}")
+                if warnings.raise_warning(state, warnings.RESTART_FAILING, event.message):
+                    state.warn(f"waiting for storage before the restart: {event.message}")
                 state.timer = state.now + _STORAGE_RETRY_SECONDS
             else:
                 _fail_to_open(state, event.message)
         case effects.StoreEnvironments(number):
             attempt.environments_stored(state, number, event.message)
-        case effects.Commit():
-            checkpoints.save_ended(state, event.message)
+        case effects.Commit(checkpoint):
+            checkpoints.commit_ended(state, checkpoint, event.message, event.in_doubt)
         case effects.Delete(checkpoint):
             checkpoints.delete_ended(state, checkpoint, event.message)
         case effects.MarkDamaged(checkpoint):
@@ -114,13 +119,13 @@ def _storage_failed(state: State, event: events.StorageFailed) -> None:
 def _new(state: State) -> None:
     for checkpoint in state.catalog:
         if checkpoint.damage is not None:
-            checkpoints.mark_damaged(state, checkpoint)
+            checkpoints.mark_damaged(state, checkpoint, is_news=not checkpoint.marked)
     _open_attempt(state, None)
 
 
-def _open_attempt(state: State, skip: int | None) -> None:
+def _open_attempt(state: State, skip: int | None, pause: float = 0.0) -> None:
     state.enter(Phase.OPENING)
-    state.next_skip, state.timer = skip, state.now
+    state.next_skip, state.timer = skip, state.now + pause
 
 
 def _opening(state: State) -> None:
@@ -134,7 +139,7 @@ def _opening(state: State) -> None:
         _fail_to_open(state, f"it did not answer within faults.start_timeout={limit.text()}.")
     elif state.now >= state.timer:
         state.timer = math.inf
-        state.emit(effects.OpenAttempt(state.next_skip))
+        state.emit(effects.OpenAttempt(state.next_skip, max(state.storage_seconds - state.phase_seconds, 0)))
 
 
 def _fail_to_open(state: State, reason: str) -> None:
@@ -152,19 +157,47 @@ def _settling(state: State) -> None:
     if outcome.state in ("finished", "stopped") or state.stop.reason is not None:
         _conclude(state, outcome)
         return
-    before, saved = state.attempt.saved_before, state.saved_step
-    if saved is not None and (before is None or saved > before):
-        state.budget = RestartBudget()
-    seconds = state.now - state.attempt.began
-    decision = restarts.decide(outcome, state.budget, state.config.faults, skips=len(state.skipped), seconds=seconds)
+    decision = _decide(state, outcome)
     if not decision.restart:
-        _conclude(state, replace(outcome, state="failed"), decision.reason)
+        # Exit codes 2 and 3 are for a run that could not begin.
+        if decision.waited and failure is not None:
+            failure = replace(failure, kind="error")
+        _conclude(state, Outcome("failed", failure), decision.reason)
         return
     if failure is not None:
         state.say(failure.describe())
+        if decision.waited:
+            warnings.raise_warning(state, warnings.RESTART_FAILING, failure.describe().partition("\n")[0])
     state.say(f"restarting {decision.reason}")
     state.budget, state.restarted = decision.budget, True
-    _open_attempt(state, decision.skip)
+    _open_attempt(state, decision.skip, decision.pause)
+
+
+def _decide(state: State, outcome: Outcome) -> Decision:
+    last, faults = state.attempt, state.config.faults
+    if state.saved_step is not None and (last.saved_before is None or state.saved_step > last.saved_before):
+        state.budget = RestartBudget()
+    seconds = state.now - last.began
+    stepped = last.highest_step is not None
+    state.has_trained |= stepped
+    if state.has_trained and not stepped and _is_missing_input(state, outcome.failure):
+        return restarts.wait_out(state.budget, faults, state.now)
+    failure = outcome.failure if outcome.state != "preempted" else None
+    if failure is None or not restarts.could_not_start(failure, stepped=stepped, seconds=seconds):
+        state.has_started = True
+    elif state.has_started or (state.launch.earlier_attempts and failure.is_busy_device):
+        # The workers of the launch before may still hold a device.
+        return restarts.wait_out(state.budget, faults, state.now)
+    elif failure.kind == "storage":
+        # Its requests have been refused, or retried until their deadline.
+        return Decision(False, "")
+    return restarts.decide(outcome, state.budget, faults, skips=len(state.skipped), seconds=seconds)
+
+
+def _is_missing_input(state: State, failure: Failure | None) -> bool:
+    """A config that has trained, and that only grug's own code finds fault with, lacks a file: a mount may be away."""
+    by_grug = state.config.run.command is None or not state.attempt.started
+    return failure is not None and failure.kind == "config" and by_grug
 
 
 # After the last attempt
@@ -172,6 +205,7 @@ def _settling(state: State) -> None:
 
 def _conclude(state: State, outcome: Outcome, reason: str = "") -> None:
     state.verdict, state.last_failure = Verdict(outcome, reason), outcome.failure or state.last_failure
+    warnings.clear(state, warnings.RESTART_FAILING)
     state.enter(Phase.CLOSING)
     state.timer = state.now + _BRIEF_CLOSING_SECONDS
     state.emit(effects.CloseBackend())
@@ -190,6 +224,7 @@ def _closing(state: State) -> None:
         state.warn("old checkpoints are not yet deleted. This run's next save deletes them.")
     assert state.verdict is not None
     run_state = state.verdict.outcome.state
+    warnings.storage_answered(state)
     state.enter(Phase.ENDED)
     requests.answer_all(state, run_state)
     state.emit(effects.Finish(run_state, run_step(state), _result(state, state.verdict)))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from grug import protocol
-from grug.controller import checkpoints, failures, requests
+from grug.controller import checkpoints, failures, requests, warnings
 from grug.controller.effects import ShowOutput, ShowStep
 from grug.controller.failures import Failure
 from grug.controller.hangs import Watchdog
@@ -52,10 +52,10 @@ def _from_backend(state: State, message: protocol.Message) -> None:
     match message:
         case protocol.Waiting(reason):
             state.say(reason)
-        case protocol.Placed(nodes, warnings) if state.phase is Phase.PLACING:
+        case protocol.Placed(nodes, notices) if state.phase is Phase.PLACING:
             attempt.ranks = assign_ranks(state.config.cluster, nodes)
             attempt.watchdog = Watchdog(state.config.faults, len(attempt.ranks), state.now)
-            for warning in warnings:
+            for warning in notices:
                 state.warn(warning)
         case protocol.Preempted(reason):
             attempt.preemption = attempt.preemption or reason
@@ -76,7 +76,7 @@ def _from_worker(state: State, rank: Rank, message: protocol.Message) -> None:
         case protocol.Busy():
             attempt.watchdog.busy(rank.rank, message, state.now)
         case protocol.Join():
-            rank.joined, attempt.kind = True, Kind.WORKER
+            _joined(state, rank)
         case protocol.WantCheckpoint(damage) if state.phase not in (Phase.KILLING, Phase.SETTLING):
             checkpoints.want_checkpoint(state, rank.rank, damage)
         case protocol.Ready():
@@ -98,6 +98,8 @@ def _from_worker(state: State, rank: Rank, message: protocol.Message) -> None:
             _position(state, rank, step)
             checkpoints.rank_left(state, rank.rank)
             requests.rank_done(state, rank)
+        case protocol.Retrying(text):
+            warnings.storage_retrying(state, f"rank {rank.rank}: {text}")
         case protocol.Notice(warning):
             state.warn(warning)
         case protocol.Failed(kind, text, final, step):
@@ -113,6 +115,7 @@ def _from_supervisor(state: State, rank: Rank, message: protocol.Message) -> Non
             rank.usage = message
             attempt.memory.highest[rank.rank] = max(rss_bytes, attempt.memory.highest.get(rank.rank, 0))
         case protocol.Output(lines):
+            attempt.output_at = state.now
             state.emit(ShowOutput(rank.rank, lines))
         case protocol.StepSeen():
             _step_printed(state, rank, message)
@@ -133,6 +136,13 @@ def _from_supervisor(state: State, rank: Rank, message: protocol.Message) -> Non
         case protocol.Exited() if rank.rank not in attempt.gone:
             _mark_gone(state, rank)
             _exited(state, rank, message)
+
+
+def _joined(state: State, rank: Rank) -> None:
+    rank.joined, state.attempt.kind, state.command_joined = True, Kind.WORKER, True
+    if state.config.run.uses_worker is False and state.config.run.command is not None:
+        message = "run.uses_worker is false, and the command has started a grug.Worker. Set it to true, or to null."
+        fail_rank(state, rank, Failure("config", message))
 
 
 def _step_done(state: State, rank: Rank, done: protocol.StepDone) -> None:

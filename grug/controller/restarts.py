@@ -10,6 +10,8 @@ from grug.controller.failures import Failure
 _MOST_PREEMPTIONS = 20
 # With no step to compare, two equal failures count as a repeat only if the attempt was shorter than this.
 _SHORT_LIFE_SECONDS = 600
+_FIRST_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 60.0
 # Addresses, process ids, ports and times differ between two occurrences of one error.
 _INCIDENTAL = re.compile(r"0x[0-9a-f]+|\d+:\d\d(:\d\d)?|\d{4,}|\d+\.\d+|attempts/\d+")
 
@@ -30,6 +32,8 @@ class RestartBudget:
     restarts: int = 0
     preemptions: int = 0
     last: Failure | None = None
+    waiting_since: float | None = None
+    """Since when every restart has failed for lack of storage or of a device."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,34 @@ class Decision:
     reason: str
     budget: RestartBudget = RestartBudget()
     skip: int | None = None
+    pause: float = 0.0
+    """The seconds to wait before the restart."""
+    waited: bool = False
+    """The failure is one to wait out."""
+
+
+def could_not_start(failure: Failure, *, stepped: bool, seconds: float) -> bool:
+    """Whether storage or a device kept an attempt, which lasted `seconds`, from training."""
+    if stepped or not failure.is_environmental:
+        return False
+    # A command may have trained for hours without showing a step.
+    return failure.kind in ("launch", "storage") or seconds <= _SHORT_LIFE_SECONDS
+
+
+def wait_out(budget: RestartBudget, faults: FaultsConfig, now: float) -> Decision:
+    """For a restart that could not start. The same launch has worked before, so it is tried again at no cost."""
+    since, limit = now if budget.waiting_since is None else budget.waiting_since, faults.start_timeout
+    if now - since > limit:
+        reason = f"Not restarted: no restart has worked for faults.start_timeout={limit.text()}."
+        return Decision(False, reason, waited=True)
+    pause = min(max((now - since) / 2, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+    reason = f"in {pause:.0f} s, which uses no restart"
+    return Decision(True, reason, replace(budget, waiting_since=since), pause=pause, waited=True)
 
 
 def decide(outcome: Outcome, budget: RestartBudget, faults: FaultsConfig, *, skips: int, seconds: float) -> Decision:
     """`skips` counts the steps left out so far, and `seconds` is how long the attempt lasted."""
-    failure = outcome.failure
+    failure, budget = outcome.failure, replace(budget, waiting_since=None)
     if outcome.state == "preempted":
         if budget.preemptions >= _MOST_PREEMPTIONS:
             return Decision(
@@ -71,6 +98,8 @@ def decide(outcome: Outcome, budget: RestartBudget, faults: FaultsConfig, *, ski
 
 
 def _is_repeat(before: Failure, now: Failure, seconds: float) -> bool:
+    if now.is_environmental and (now.kind == "storage" or now.step is not None):
+        return False
     # Being killed from outside says nothing about the program, unless it happens at the very same step.
     if now.step is None and (seconds > _SHORT_LIFE_SECONDS or now.kind == "killed"):
         return False

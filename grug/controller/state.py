@@ -18,6 +18,8 @@ from grug.controller.step_barrier import StepBarrier
 from grug.controller.topology import Rank
 from grug.protocol import EVERY_RANK, Envelope, Message, Metrics, Prepared, ShareSaved, Stacks
 
+_NEW_RUN_STORAGE_SECONDS = 30.0
+
 
 class Phase(Enum):
     """A launch is in one of these at a time. docs/architecture.md gives the transitions and the deadlines."""
@@ -72,10 +74,6 @@ class InitSource:
     run_dir: str
     key: str
 
-    @property
-    def path(self) -> str:
-        return f"{self.run_dir.rstrip('/')}/{self.key}"
-
 
 @dataclass(frozen=True)
 class Launch:
@@ -92,6 +90,8 @@ class Launch:
     """The node's own environment, when the workers run on the launcher's machine."""
     unused_warning: str | None = None
     """Names the settings that a command will never see unless it is a grug.Worker."""
+    epoch: float = 0.0
+    """The Unix time at which the controller's clock reads 0."""
 
 
 @dataclass
@@ -114,7 +114,24 @@ class Save:
     shares: dict[int, ShareSaved] = field(default_factory=dict)
     doomed: bool = False
     """A share is missing that can no longer come."""
+    retried: bool = False
+    """Storage has failed one of its requests."""
     commit_began: float | None = None
+
+
+@dataclass(frozen=True)
+class Outage:
+    """Requests to storage are failing, and being made again."""
+
+    message: str
+    since: float
+    last: float
+
+
+@dataclass(frozen=True)
+class RunWarning:
+    message: str
+    since: float
 
 
 @dataclass
@@ -156,6 +173,13 @@ class Attempt:
     save: Save | None = None
     save_error: str | None = None
     """Why the last save failed, if it did."""
+    last_save: Checkpoint | None = None
+    """The save that ended last."""
+    unconfirmed: dict[str, Save] = field(default_factory=dict)
+    """Whole saves that training no longer waits for, and whose commit is still to be made or answered."""
+    expects_worker: bool = False
+    """The command has not started a grug.Worker, and there is reason to think that it will."""
+    output_at: float = -math.inf
     highest_step: int | None = None
     """The highest step that any rank has finished or printed."""
     printed_step: int | None = None
@@ -201,6 +225,9 @@ class Attempt:
 
     def running_ranks(self) -> list[Rank]:
         return [rank for rank in self.ranks if rank.rank not in self.gone]
+
+    def running_numbers(self) -> set[int]:
+        return set(range(len(self.ranks))) - self.gone
 
     def add_failure(self, failure: Failure) -> None:
         if self.cause is None or (self.cause.is_symptom and not failure.is_symptom):
@@ -264,6 +291,9 @@ class State:
         self.effects: list[Effect] = []
 
         self.catalog = Catalog(checkpoints)
+        self.committing: set[str] = set()
+        self.in_doubt: set[str] = set()
+        """Saves whose commit may have reached storage unconfirmed. They are never deleted."""
         self.deleting: set[str] = set()
         self.undeletable: set[str] = set()
         """Deletes that have failed since the last save."""
@@ -281,6 +311,13 @@ class State:
         self.attempt = self.new_attempt(launch.earlier_attempts)
         """The present attempt or, between two, the last. Before the first it has no ranks."""
         self.restarted = False
+        self.has_started = False
+        """An attempt has shown that the devices and the storage of this launch can work."""
+        self.has_trained = False
+        self.command_joined = False
+        """The command has started a grug.Worker in some attempt."""
+        self.outage: Outage | None = None
+        self.warnings: dict[str, RunWarning] = {}
         self.budget = RestartBudget()
         self.backend_lost = False
         self.last_failure: Failure | None = None
@@ -300,6 +337,12 @@ class State:
         return self.catalog.newest.step if self.catalog.newest else self.newest_marker
 
     @property
+    def storage_seconds(self) -> float:
+        """For how long the start of an attempt waits for storage. In a new run, a wrong address is as likely."""
+        limit = self.config.faults.start_timeout
+        return limit if self.restarted or self.launch.earlier_attempts else min(limit, _NEW_RUN_STORAGE_SECONDS)
+
+    @property
     def phase_seconds(self) -> float:
         return self.now - self.phase_began
 
@@ -307,8 +350,8 @@ class State:
         self.phase, self.phase_began, self.timer = phase, self.now, math.inf
 
     def new_attempt(self, number: int) -> Attempt:
-        # A command counts as a grug.Worker from the moment that one of its ranks says so.
-        kind = Kind.WORKER if self.config.run.command is None else Kind.COMMAND
+        # Unless the config says, a command counts as a grug.Worker from the moment that one of its ranks joins.
+        kind = Kind.WORKER if self.config.run.command is None or self.config.run.uses_worker else Kind.COMMAND
         watchdog = Watchdog(self.config.faults, 0, self.now)
         return Attempt(number, kind, self.now, self.saved_step, self.newest_marker, watchdog)
 
@@ -321,8 +364,9 @@ class State:
         """The next step to train, or None after the last."""
         return next((each for each in range(step + 1, self.config.run.steps + 1) if each not in self.skipped), None)
 
-    def path(self, checkpoint: Checkpoint) -> str:
-        return f"{self.launch.run_dir.rstrip('/')}/{checkpoint.key}"
+    def path(self, checkpoint: Checkpoint | InitSource) -> str:
+        run_dir = checkpoint.run_dir if isinstance(checkpoint, InitSource) else self.launch.run_dir
+        return f"{run_dir.rstrip('/')}/{checkpoint.key}"
 
     def emit(self, effect: Effect) -> None:
         self.effects.append(effect)

@@ -26,7 +26,10 @@ def run_status(state: State) -> dict[str, Any]:
         "failure": state.last_failure and state.last_failure.to_json(),
         "launch": state.launch.number,
         "watched": [{"step": step, "path": path} for step, path in sorted(state.markers.items())],
-        "committed": [checkpoint.key for checkpoint in state.catalog if checkpoint.sound],
+        "warnings": [
+            {"kind": kind, "message": warning.message, "since": round(state.launch.epoch + warning.since, 3)}
+            for kind, warning in state.warnings.items()
+        ],
     }
 
 

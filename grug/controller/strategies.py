@@ -9,7 +9,7 @@ from grug.controller.failures import Failure
 from grug.controller.state import Kind, Phase, State
 from grug.protocol import Terminate
 
-# A command that has not called `grug.Worker.start()` after this long is taken not to be a worker.
+# With nothing else to go by, a command that has not started a `grug.Worker` after this long is taken not to be one.
 _JOIN_SECONDS = 10.0
 _FORCED_EXIT_SECONDS = 30.0
 _LONGEST_GRACE_SECONDS = 60.0
@@ -106,10 +106,15 @@ class CommandStrategy:
     stop_action = "the commands are sent SIGTERM"
 
     def is_training(self, state: State) -> bool:
-        return state.attempt.printed_step is not None or state.phase_seconds > _JOIN_SECONDS
+        if state.attempt.printed_step is not None:
+            return True
+        if state.config.run.uses_worker is False:
+            return bool(state.attempt.ranks[0].pid)
+        return not state.attempt.expects_worker and state.phase_seconds > _JOIN_SECONDS
 
     def has_deadlines(self, state: State) -> bool:
-        return state.config.watch.step_pattern is not None and state.attempt.terminated_at is None
+        watched = state.config.watch.step_pattern is not None
+        return (watched or state.attempt.expects_worker) and state.attempt.terminated_at is None
 
     def excuses_hang(self, state: State) -> bool:
         """A command does not say when it compiles, but its stacks do."""
@@ -124,6 +129,8 @@ class CommandStrategy:
         return min(2 * state.attempt.step_seconds + 1, _LONGEST_GRACE_SECONDS)
 
     def hang_hint(self, state: State) -> str:
+        if state.attempt.expects_worker:
+            return " It has not called grug.Worker.start(). If it is not meant to, set run.uses_worker=false."
         return " No line of output has matched watch.step_pattern." if state.attempt.printed_step is None else ""
 
     def request_save(self, state: State, request: SaveRequest) -> bool:

@@ -34,6 +34,7 @@ from grug.rundir.lease import Lease
 from grug.rundir.recorder import Recorder
 from grug.rundir.requests import Mailbox
 from grug.rundir.stored_config import open_directory
+from grug.storage.notices import RetryNotices
 from grug.text import count
 
 _LAST_WRITES_SECONDS = 30.0
@@ -69,10 +70,13 @@ def launch(resolved: Resolved, origin: dict[str, Any]) -> RunResult:
             if directory.identity() is None:
                 # A run.init_from that names nothing leaves no directory behind.
                 lineage.find_source(resolved)
-            run_id = directory.establish(resolved.config.run.name)
-            lease = Lease(directory, console.say)
+            # Storage has answered, so from here on a failed request is an outage and not a wrong address.
+            notices = RetryNotices(lambda message: console.warn(f"waiting for storage: {message}"), every_seconds=60)
+            patient = RunDirectory(directory.store.patient(resolved.config.faults.start_timeout, notices))
+            run_id = patient.establish(resolved.config.run.name)
+            lease = Lease(directory, console.say, patient)
             last_writes.callback(lease.release)
-            state = _begin_launch(resolved, origin, directory, run_id, lease, console, launched_at)
+            state = _begin_launch(resolved, origin, patient, run_id, lease, console, launched_at)
         except StorageError as error:
             raise LaunchError(f"run.dir cannot be used: {error}") from None
         resolved, cluster, inbox = state.resolved, state.config.cluster, Inbox()
@@ -114,6 +118,7 @@ def _begin_launch(
 ) -> State:
     """Read what earlier launches have left, store this one, and give the controller's first state."""
     catalog = Catalog(manager.list_checkpoints(directory, run_id, (directory.status() or {}).get("committed", [])))
+    manager.copy_records(directory, catalog)
     if kept := still_set(directory, resolved):
         resolved = with_live(resolved, kept)
         console.say(f"kept from `grug set`: {' '.join(f'{key}={text}' for key, text in kept.items())}")
@@ -130,6 +135,7 @@ def _begin_launch(
         source=source,
         node_env=without_launching_shell(os.environ, resolved) if resolved.config.cluster.on_this_machine else None,
         unused_warning=unused_warning(unused) if unused else None,
+        epoch=time.time() - time.monotonic(),
     )
     return State(facts, resolved, now, checkpoints=catalog, skipped=directory.skips())
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from grug.checkpoint import manager
 from grug.checkpoint.watcher import CheckpointWatcher
 from grug.controller import effects, events
-from grug.errors import ConfigError, GrugError
+from grug.errors import ConfigError, GrugError, StorageError
 from grug.launcher.settings import store_change
 from grug.rundir.directory import RunDirectory
 from grug.rundir.lease import Lease, LeaseLostError
 from grug.rundir.recorder import Recorder
+from grug.storage.notices import RetryNotices
 
 
 @dataclass(frozen=True)
@@ -23,21 +24,28 @@ class StorageEffects:
 
     def perform(self, effect: effects.StorageEffect, post: Callable[[events.Event], None]) -> None:
         """Posts exactly one result, after the news that the lease is lost if it is."""
+        directory, notices = self.directory, RetryNotices(lambda message: post(events.StorageRetrying(message)))
+        if isinstance(effect, effects.OpenAttempt | effects.StoreEnvironments | effects.Commit):
+            directory = RunDirectory(directory.store.within(effect.seconds, notices))
+        elif isinstance(effect, effects.Delete):
+            # Nothing waits for a delete, and a large one may take longer than any deadline.
+            directory = RunDirectory(directory.store.patient(effect.seconds))
         try:
             if isinstance(effect, effects.FindMarkers):
                 self.watcher.look(lambda markers: post(events.MarkersFound(markers, effect.attempt)))
             else:
-                post(self._result(effect))
+                post(self._result(effect, directory))
         except GrugError as error:
             if isinstance(error, LeaseLostError):
                 post(events.LeaseLost(str(error)))
-            post(events.StorageFailed(effect, str(error), refused=isinstance(error, ConfigError)))
+            in_doubt = notices.has_retried or (isinstance(error, StorageError) and error.passing)
+            post(events.StorageFailed(effect, str(error), refused=isinstance(error, ConfigError), in_doubt=in_doubt))
 
-    def _result(self, effect: effects.StorageEffect) -> events.StorageResult:
-        directory, lease = self.directory, self.lease
+    def _result(self, effect: effects.StorageEffect, directory: RunDirectory) -> events.StorageResult:
+        lease = self.lease
         match effect:
             case effects.OpenAttempt(skip):
-                lease.check()
+                lease.check(directory)
                 if skip is not None:
                     directory.write_skip(skip)
                 return events.AttemptOpened(directory.begin_attempt(self.run_id, lease.number))
@@ -46,12 +54,12 @@ class StorageEffects:
                 return events.EnvironmentsStored(attempt)
             case effects.Commit(checkpoint, world_size, size):
                 # A checkpoint never counts before the records of the steps that it holds.
-                self.recorder.flush_events()
-                lease.check()
+                self.recorder.flush_events(directory)
+                lease.check(directory)
                 manager.commit(directory, checkpoint, world_size=world_size, size=size)
                 return events.Committed(checkpoint)
             case effects.Delete(checkpoint):
-                lease.check()
+                lease.check(directory)
                 manager.delete(directory, checkpoint)
                 return events.Deleted(checkpoint)
             case effects.MarkDamaged(checkpoint):

@@ -16,7 +16,7 @@ _FOR_WORKERS = (
 def unused_settings(resolved: Resolved) -> list[str]:
     """The keys that a command without grug.Worker ignores. A placeholder for a key or its section is a use of it."""
     config = resolved.config
-    if config.run.command is None:
+    if config.run.command is None or config.run.uses_worker:
         return []
     texts = [*config.run.command, *filter(None, config.env.values())]
     passed = tuple(f"{key}." for text in texts for key in re.findall(r"\{grug\.config\.([\w.-]+)\}", text))
@@ -32,7 +32,7 @@ def unused_settings(resolved: Resolved) -> list[str]:
 def unused_warning(keys: list[str]) -> str:
     return (
         f"{', '.join(keys)} cannot reach a command that does not use grug.Worker. Pass each to its own flag, as in "
-        f"{{grug.config.{keys[0]}}}, or leave it out."
+        f"{{grug.config.{keys[0]}}}, or leave it out. If the command does start one, set run.uses_worker=true."
     )
 
 

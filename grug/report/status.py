@@ -9,7 +9,8 @@ from grug.config.units import size
 from grug.errors import GrugError
 from grug.rundir.directory import RunDirectory
 from grug.rundir.jobs_api import ACTIVE, JobsApi
-from grug.rundir.lease import live_owner
+from grug.rundir.lease import last_owner, live_owner, process_name
+from grug.rundir.reserve import Reserve
 from grug.text import allocator_text, count, ranks_text
 
 LIVE_STATES = ("pending", "running")
@@ -27,6 +28,7 @@ _NOTHING_YET: dict[str, Any] = {
     "skipped_steps": [],
     "workers": [],
     "failure": None,
+    "warnings": [],
 }
 
 
@@ -34,18 +36,22 @@ def read_status(directory: RunDirectory) -> dict[str, Any]:
     identity = directory.identity() or {}
     # Read the lease before the status. A launcher that ends between the two reads has written its last status.
     lease = live_owner(directory)
-    status = {"name": identity.get("name"), **_NOTHING_YET, **(directory.status() or {})}
+    status = {"name": identity.get("name"), **_NOTHING_YET, **_newest_status(directory)}
     launch = status.pop("launch", 0)
     submission = directory.submission()
     status["job"] = submission and {"address": submission["address"], "id": submission["id"]}
     status["git"] = (directory.launch(launch) or {}).get("git")
     if lease is None and submission is not None and submission["after_launch"] >= launch:
-        status |= _before_launch(submission)
+        status |= _before_launch(submission) | {"warnings": []}
     elif lease is not None and lease["number"] > launch:
-        status |= {"state": "pending", "workers": [], "failure": None}
+        status |= {"state": "pending", "workers": [], "failure": None, "warnings": []}
     elif lease is None and status["state"] in LIVE_STATES and live_owner(directory) is None:
         status["state"] = "lost"
-    checkpoints = manager.list_checkpoints(directory, identity["id"], status.pop("committed", []))
+    if (owner := last_owner(directory) if status["state"] == "lost" else lease) and owner["silent"]:
+        status["warnings"] = [*status["warnings"], _silence(owner)]
+    # A live launcher of an earlier release may be deleting a checkpoint that its status still lists.
+    once_committed = status.pop("committed", [])
+    checkpoints = manager.list_checkpoints(directory, identity["id"], [] if lease else once_committed)
     path = directory.store.path
     watched = [marker | {"permanent": False} for marker in status.pop("watched", [])]
     return status | {
@@ -55,6 +61,20 @@ def read_status(directory: RunDirectory) -> dict[str, Any]:
             {"step": c.step, "path": path(c.key), "damage": c.damage} for c in checkpoints if c.damage
         ],
     }
+
+
+def _newest_status(directory: RunDirectory) -> dict[str, Any]:
+    status = directory.status() or {}
+    reserved = Reserve(directory, max(directory.numbers("owners"), default=0)).get("status")
+    return status | reserved if reserved and reserved["updated"] > status.get("updated", 0) else status
+
+
+def _silence(owner: dict[str, Any]) -> dict[str, Any]:
+    message = (
+        f"the launcher ({process_name(owner)}) is not writing to the run directory, so this status is old. If that "
+        "process runs, storage refuses its writes, and its own output says why. SIGTERM makes it save and stop."
+    )
+    return {"kind": "launcher_silent", "message": message, "since": owner.get("renewed", 0)}
 
 
 def _before_launch(submission: dict[str, Any]) -> dict[str, Any]:
@@ -86,6 +106,9 @@ def progress_line(status: dict[str, Any]) -> str:
 
 def status_lines(status: dict[str, Any]) -> list[str]:
     lines = [progress_line(status)]
+    for warning in status["warnings"]:
+        since = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(warning["since"]))
+        lines.append(f"WARNING {warning['kind']}, since {since}: {warning['message']}")
     if job := status["job"]:
         lines.append(f"Ray job {job['id']} at {job['address']}")
     if git := status["git"]:

@@ -17,6 +17,7 @@ FORMAT = 1
 
 _OWN_NAMES = frozenset(
     {"status.json", "owners", "launches", "changes", "attempts", "requests", "submissions", "skips", "checkpoints"}
+    | {"commits", "reserve"}
 )
 _READS_AT_ONCE = 16
 
@@ -43,10 +44,11 @@ class RunDirectory:
         self.url = store.url
 
     @staticmethod
-    def existing(url: str) -> "RunDirectory":
-        directory = RunDirectory(open_store(url))
+    def existing(url: str | Store) -> "RunDirectory":
+        directory = RunDirectory(open_store(url) if isinstance(url, str) else url)
         if directory.identity() is None:
-            raise ConfigError(f"{url} is not a run directory: it has no run.json. Give the run.dir of a run.")
+            name = url if isinstance(url, str) else url.url
+            raise ConfigError(f"{name} is not a run directory: it has no run.json. Give the run.dir of a run.")
         return directory
 
     def identity(self) -> dict[str, Any] | None:

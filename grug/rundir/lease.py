@@ -1,7 +1,8 @@
 """One live launcher owns a run directory.
 
 The owner holds the highest-numbered record under owners/, created exclusively and renewed by heartbeat.
-A newcomer watches that record change, so the two machines' clocks need not agree.
+A newcomer watches that record change, so the two machines' clocks need not agree. While the disk is full,
+the heartbeat goes to the launch's reserve.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ import psutil
 
 from grug.errors import LaunchError, RunFailed, StorageError
 from grug.rundir.directory import RunDirectory, encode
+from grug.rundir.reserve import Reserve
 
 LEASE_SECONDS = 20.0
 _RENEW_SECONDS = 2.0
@@ -30,25 +32,30 @@ class LeaseLostError(RunFailed):
 class Lease:
     """This launcher's hold on a run directory, which a thread renews."""
 
-    def __init__(self, directory: RunDirectory, waiting: Callable[[str], None]) -> None:
-        """Take the run, waiting out the lease of an owner that may be dead."""
-        self._directory = directory
+    def __init__(
+        self, directory: RunDirectory, waiting: Callable[[str], None], patient: RunDirectory | None = None
+    ) -> None:
+        """Take the run, waiting out the lease of an owner that may be dead. `patient` also waits out an outage."""
+        self._directory, patient = directory, patient or directory
         self._record = _describe_this_process()
         self._released = threading.Event()
         self.lost: LeaseLostError | None = None
-        self.number = _wait_for_last_owner(directory, waiting) + 1
-        if not directory.store.create(_key(self.number), self._renewal()):
-            raise in_use(directory, directory.read(_key(self.number)) or {})
+        self.number = _wait_for_last_owner(patient, waiting) + 1
+        if not patient.store.create(_key(self.number), encode(self._renewal())):
+            raise in_use(directory, patient.read(_key(self.number)) or {})
+        self.reserve = Reserve(directory, self.number)
+        self.reserve.make()
         self._heartbeat = threading.Thread(target=self._keep_renewing, name="grug-lease", daemon=True)
         self._heartbeat.start()
 
-    def check(self) -> None:
-        """Raise unless this process still owns the run."""
-        if self.lost is None and self._directory.store.exists(_key(self.number + 1)):
-            successor = self._directory.read(_key(self.number + 1)) or {}
+    def check(self, directory: RunDirectory | None = None) -> None:
+        """Raise unless this process still owns the run. `directory` has a deadline of the caller's."""
+        directory = directory or self._directory
+        if self.lost is None and directory.store.exists(_key(self.number + 1)):
+            successor = directory.read(_key(self.number + 1)) or {}
             self.lost = LeaseLostError(
-                f"{_name(successor)} has taken over {self._directory.url}, after this launcher failed to renew its "
-                "lease. This launcher's workers are stopped; follow the run with `grug status`."
+                f"{process_name(successor)} has taken over {self._directory.url}, after this launcher failed to "
+                "renew its lease. This launcher's workers are stopped; follow the run with `grug status`."
             )
         if self.lost is not None:
             raise self.lost
@@ -56,36 +63,61 @@ class Lease:
     def release(self) -> None:
         self._released.set()
         self._heartbeat.join()
-        with contextlib.suppress(StorageError):
-            self._directory.store.write(_key(self.number), self._renewal(released=True))
+        # After a fallback the reserve may hold the run's last status, or the answer to a stop.
+        if self._renew(released=True) and not self.reserve.is_in_use():
+            self.reserve.remove()
 
-    def _renewal(self, released: bool = False) -> bytes:
-        return encode(self._record | {"renewed": time.time(), "released": released})
+    def _renewal(self, released: bool = False) -> dict[str, Any]:
+        return self._record | {"renewed": time.time(), "released": released}
+
+    def _renew(self, released: bool = False) -> bool:
+        """Returns whether the record itself was written."""
+        try:
+            self._directory.store.write(_key(self.number), encode(self._renewal(released)))
+        except StorageError:
+            self.reserve.put("lease", self._renewal(released))
+            return False
+        return True
 
     def _keep_renewing(self) -> None:
         while self.lost is None and not self._released.wait(_RENEW_SECONDS):
             with contextlib.suppress(StorageError, LeaseLostError):
                 self.check()
-                self._directory.store.write(_key(self.number), self._renewal())
+                self._renew()
+
+
+def last_owner(directory: RunDirectory) -> dict[str, Any] | None:
+    """The newest owner's record, unless it has released the run or is known to be dead.
+
+    Its `silent` says that it has not renewed its lease in time. That trusts the machines' clocks.
+    """
+    number, record = _newest(directory)
+    if record is None or _known_dead(record):
+        return None
+    return record | {"number": number, "silent": time.time() - record.get("renewed", 0) > LEASE_SECONDS + 10}
 
 
 def live_owner(directory: RunDirectory) -> dict[str, Any] | None:
-    """The owner's record if it seems alive. This answers at once, so across machines it trusts the clocks."""
-    number, record = _newest(directory)
-    if record is None or _known_dead(record) or time.time() - record.get("renewed", 0) > LEASE_SECONDS + 10:
-        return None
-    return record | {"number": number}
+    """The owner's record if it seems alive. On its own machine, it is seen to be even if storage refuses its writes."""
+    owner = last_owner(directory)
+    return owner if owner and (not owner["silent"] or _runs_here(owner)) else None
+
+
+def _runs_here(record: dict[str, Any]) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return record.get("machine") == _machine() and psutil.Process(record["pid"]).status() != psutil.STATUS_STOPPED
+    return False
 
 
 def _wait_for_last_owner(directory: RunDirectory, waiting: Callable[[str], None]) -> int:
     number, record = _newest(directory)
     if not number or _known_dead(record or {}):
         return number
-    waiting(f"checking whether {_name(record or {})} still owns {directory.url} (up to {LEASE_SECONDS:.0f} s)")
+    waiting(f"checking whether {process_name(record or {})} still owns {directory.url} (up to {LEASE_SECONDS:.0f} s)")
     expiry = time.monotonic() + LEASE_SECONDS
     while time.monotonic() < expiry:
         time.sleep(_WATCH_SECONDS)
-        latest = directory.read(_key(number))
+        latest = _read(directory, number)
         if _known_dead(latest or {}):
             break
         if latest != record:
@@ -95,7 +127,12 @@ def _wait_for_last_owner(directory: RunDirectory, waiting: Callable[[str], None]
 
 def _newest(directory: RunDirectory) -> tuple[int, dict[str, Any] | None]:
     number = max(directory.numbers("owners"), default=0)
-    return number, directory.read(_key(number)) if number else None
+    return number, _read(directory, number) if number else None
+
+
+def _read(directory: RunDirectory, number: int) -> dict[str, Any] | None:
+    records = filter(None, [directory.read(_key(number)), Reserve(directory, number).get("lease")])
+    return max(records, key=lambda record: record.get("renewed", 0), default=None)
 
 
 def _known_dead(record: dict[str, Any]) -> bool:
@@ -134,11 +171,12 @@ def _key(number: int) -> str:
     return f"owners/{number:06d}.json"
 
 
-def _name(record: dict[str, Any]) -> str:
+def process_name(record: dict[str, Any]) -> str:
     return f"process {record.get('pid', '?')} on {record.get('host', '?')}"
 
 
 def in_use(directory: RunDirectory, record: dict[str, Any]) -> LaunchError:
     return LaunchError(
-        f"{directory.url} belongs to a live run ({_name(record)}). Stop that one first, or choose another run.dir."
+        f"{directory.url} belongs to a live run ({process_name(record)}). "
+        "Stop that one first, or choose another run.dir."
     )

@@ -39,15 +39,15 @@ class Recorder:
         self._status = status
         self._wanted.set()
 
-    def flush_events(self) -> None:
-        """Return once every event recorded so far is durable."""
+    def flush_events(self, directory: RunDirectory | None = None) -> None:
+        """Return once every event recorded so far is durable. `directory` has a deadline of the caller's."""
         with self._writing:
             taken = [self._events.popleft() for _ in range(len(self._events))]
             for attempt, events in groupby(taken, key=lambda entry: entry[0]):
                 self._segment_counts[attempt] += 1
                 self._segments.append((attempt, self._segment_counts[attempt], [event for _, event in events]))
             while self._segments:
-                self._directory.write_events(*self._segments[0])
+                (directory or self._directory).write_events(*self._segments[0])
                 self._segments.popleft()
 
     def _write_status(self) -> None:
@@ -56,13 +56,22 @@ class Recorder:
             self._directory.write_status(status | {"updated": time.time()})
             self._written_status = status
 
+    def _reserve_status(self, warning: dict[str, Any]) -> None:
+        """Store the small part of the status where a full disk cannot refuse it."""
+        if self._status is not None:
+            status = {key: value for key, value in self._status.items() if key not in ("workers", "watched")}
+            failure = status["failure"] and status["failure"] | {"last_lines": status["failure"]["last_lines"][-8:]}
+            status |= {"failure": failure, "warnings": [*status["warnings"], warning], "updated": time.time()}
+            self._lease.reserve.put("status", status)
+
     def close(self) -> None:
         self._closed = True
         self._wanted.set()
         self._thread.join()
 
     def _keep_writing(self) -> None:
-        events_due, failing = time.monotonic() + _EVENTS_SECONDS, False
+        events_due = time.monotonic() + _EVENTS_SECONDS
+        failing_since: float | None = None
         while True:
             self._wanted.wait(_STATUS_SECONDS)
             self._wanted.clear()
@@ -72,11 +81,13 @@ class Recorder:
                     events_due = time.monotonic() + _EVENTS_SECONDS
                     self.flush_events()
                 self._write_status()
-                failing = False
+                failing_since = None
             except StorageError as error:
-                if not failing:
-                    self._warn(f"the run's status and events are not being stored: {error}")
-                failing = True
+                message = f"the run's status and events are not being stored: {error}"
+                if failing_since is None:
+                    failing_since, self._written_status = time.time(), None
+                    self._warn(message)
+                self._reserve_status({"kind": "run_dir_unwritable", "message": message, "since": failing_since})
             except LeaseLostError:
                 return
             if closed:

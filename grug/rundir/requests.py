@@ -14,9 +14,12 @@ from typing import Any
 
 from grug.errors import ConfigError, RunFailed, StorageError
 from grug.rundir.directory import RunDirectory, encode
-from grug.rundir.lease import live_owner
+from grug.rundir.lease import last_owner, live_owner, process_name
+from grug.rundir.reserve import Reserve
 
 _POLL_SECONDS = 0.5
+_SILENCE_SECONDS = 30.0
+_OUTAGE_SECONDS = 3600.0
 
 
 @dataclass(frozen=True)
@@ -35,18 +38,43 @@ def ask(directory: RunDirectory, kind: str, **details: Any) -> dict[str, Any]:
             f"{directory.url} is not running. `grug status` says how it ended; `grug resume` continues it."
         )
     key = f"requests/{owner['number']:06d}/{time.time_ns()}-{secrets.token_hex(4)}"
-    attempt = max(directory.attempts(), default=1)
-    directory.store.create(f"{key}.json", encode({"kind": kind, "attempt": attempt, "details": details}))
+    request = {"kind": kind, "attempt": max(directory.attempts(), default=1), "details": details}
+    reserve = Reserve(directory, owner["number"])
+    try:
+        directory.store.create(f"{key}.json", encode(request))
+    except StorageError as error:
+        if not reserve.put("request", request | {"key": key}):
+            raise StorageError(
+                f"{error}\nThe request has not reached the run. "
+                f"SIGTERM to {process_name(owner)} makes it save and stop."
+            ) from None
+    # The launcher waits an outage out, so the one who asked does too.
+    directory = RunDirectory(directory.store.patient(_OUTAGE_SECONDS))
+    heard_at = time.monotonic()
     while True:
         # Asked first, since the launcher answers before it lets go of the run.
-        alive = (live_owner(directory) or {}).get("number") == owner["number"]
-        if (answer := directory.read(f"{key}.answer")) is not None:
+        now = last_owner(directory)
+        if (answer := directory.read(f"{key}.answer") or _reserved_answer(reserve, key)) is not None:
             if "error" in answer:
                 raise (ConfigError if answer.get("refused") else RunFailed)(answer["error"])
             return answer
-        if not alive:
+        if now is None or now["number"] != owner["number"]:
             raise RunFailed(f"the launcher of {directory.url} ended without an answer. See `grug status`.")
+        # After an outage the lease is old, so it gets the time to be renewed.
+        if not now["silent"]:
+            heard_at = time.monotonic()
+        elif time.monotonic() - heard_at > _SILENCE_SECONDS:
+            raise RunFailed(
+                f"the launcher of {directory.url} ({process_name(owner)}) has written nothing for a while. "
+                "It is dead or suspended, or storage refuses its writes. If it runs, it still acts on this request. "
+                "See `grug status`."
+            )
         time.sleep(_POLL_SECONDS / 2)
+
+
+def _reserved_answer(reserve: Reserve, key: str) -> dict[str, Any] | None:
+    record = reserve.get("answer")
+    return record["answer"] if record and record["key"] == key else None
 
 
 class Mailbox:
@@ -55,6 +83,7 @@ class Mailbox:
     def __init__(self, directory: RunDirectory, launch: int, deliver: Callable[[Request], None]) -> None:
         self._directory = directory
         self._prefix = f"requests/{launch:06d}"
+        self._reserve = Reserve(directory, launch)
         self._deliver = deliver
         self._seen: set[str] = set()
         self._answers: deque[tuple[str, Mapping[str, Any]]] = deque()
@@ -72,21 +101,33 @@ class Mailbox:
     def _keep_polling(self) -> None:
         while True:
             closed = self._closed.wait(_POLL_SECONDS)
+            # An answer that cannot be stored must not keep a stop from being read.
             with contextlib.suppress(StorageError):
-                while self._answers:
-                    key, answer = self._answers[0]
-                    self._directory.store.create(f"{key}.answer", encode(answer))
-                    self._answers.popleft()
-                if not closed:
-                    self._collect()
+                self._send_answers()
             if closed:
                 return
+            with contextlib.suppress(StorageError):
+                self._collect()
+
+    def _send_answers(self) -> None:
+        while self._answers:
+            key, answer = self._answers[0]
+            try:
+                self._directory.store.create(f"{key}.answer", encode(answer))
+            except StorageError:
+                if not self._reserve.put("answer", {"key": key, "answer": answer}):
+                    raise
+            self._answers.popleft()
 
     def _collect(self) -> None:
         for name in self._directory.store.list(self._prefix):
-            key = f"{self._prefix}/{name}"
-            if name.endswith(".json") and name not in self._seen and (request := self._directory.read(key)):
-                self._seen.add(name)
-                self._deliver(
-                    Request(key.removesuffix(".json"), request["kind"], request["attempt"], request["details"])
-                )
+            key = f"{self._prefix}/{name.removesuffix('.json')}"
+            if name.endswith(".json") and key not in self._seen:
+                self._take(key, self._directory.read(f"{key}.json"))
+        if (request := self._reserve.get("request")) and request["key"] not in self._seen:
+            self._take(request["key"], request)
+
+    def _take(self, key: str, request: dict[str, Any] | None) -> None:
+        if request:
+            self._seen.add(key)
+            self._deliver(Request(key, request["kind"], request["attempt"], request["details"]))

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -10,7 +11,7 @@ from typing import Any, cast
 from grug.config.env.secrets import looks_secret
 from grug.config.resolved import Resolved
 from grug.config.sections.memory import AllocatorConfig
-from grug.errors import ConfigError, LaunchError
+from grug.errors import ConfigError, LaunchError, StorageError
 from grug.hostmem import allocator
 from grug.hostmem.forecast import forecast
 from grug.hostmem.process import node_memory
@@ -48,11 +49,12 @@ class Setup:
         return [value for name, value in self.env.items() if looks_secret(name)]
 
 
-def set_up(request: Prepare) -> Setup:
+def set_up(request: Prepare, on_retry: Callable[[StorageError], None]) -> Setup:
     spec = request.spec
     resolved = Resolved.from_json(spec.resolved, secrets=request.secrets)
     planned = materialize(resolved, request.rank, os.environ if request.node_env is None else request.node_env)
-    directory = _shared_directory(resolved, spec)
+    directory = open_directory(resolved)
+    _require_shared(RunDirectory(directory.store.within(request.storage_seconds, on_retry)), spec)
     cluster = resolved.config.cluster
     if problem := forecast(resolved.config, resolved.mesh, node_memory()).problem:
         raise ConfigError(problem)
@@ -85,11 +87,9 @@ def set_up(request: Prepare) -> Setup:
     )
 
 
-def _shared_directory(resolved: Resolved, spec: WorkerSpec) -> RunDirectory:
-    directory = open_directory(resolved)
+def _require_shared(directory: RunDirectory, spec: WorkerSpec) -> None:
     if not directory.shows_attempt(spec.attempt, spec.run_id):
         raise LaunchError(
             f"this node does not see the run directory {spec.run_dir}. "
             "Set run.dir to a filesystem that every node mounts at that path, or to s3:// or gs://."
         )
-    return directory

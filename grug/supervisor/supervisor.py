@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 
-from grug.errors import ConfigError, GrugError, LaunchError
+from grug.errors import ConfigError, GrugError, LaunchError, StorageError
 from grug.protocol import (
     Envelope,
     Exited,
@@ -19,10 +19,13 @@ from grug.protocol import (
     Prepare,
     Prepared,
     ReservePort,
+    Retrying,
     Start,
 )
+from grug.storage.notices import RetryNotices
 from grug.supervisor.child import Child
 from grug.supervisor.setup import set_up
+from grug.supervisor.source import starts_worker
 
 # Above Ray's worker ports and below the ephemeral range, where any outgoing connection could take the port.
 COORDINATOR_PORTS = range(20000, 32000)
@@ -67,9 +70,10 @@ class Supervisor:
                 self._reserved = reserve_port()
                 reply(PortReserved(self._reserved.getsockname()[1]))
             case Prepare():
-                setup = set_up(message)
+                setup = set_up(message, self._on_retry(reply))
                 self._child = Child(setup, reply)
-                reply(Prepared(setup.record, list(setup.warnings)))
+                looks = message.rank.rank == 0 and setup.resolved.config.run.command is not None
+                reply(Prepared(setup.record, list(setup.warnings), looks and starts_worker(setup.command, setup.env)))
             case Start() if self._child is not None:
                 self._release_port()
                 self._child.start()
@@ -78,6 +82,17 @@ class Supervisor:
                     reply(Exited(None, []))
             case _ if self._child is not None:
                 self._child.handle(message)
+
+    def _on_retry(self, reply: Callable[[Message], None]) -> Callable[[StorageError], None]:
+        notices = RetryNotices(lambda text: reply(Retrying(text)))
+
+        def on_retry(error: StorageError) -> None:
+            # The launcher sends nothing during `Prepare` unless it has given the attempt up.
+            if not self._inbox.empty():
+                raise LaunchError(str(error))
+            notices(error)
+
+        return on_retry
 
     def _end_child(self) -> bool:
         """End the attempt's child. Returns whether it had started, and so has reported its own exit."""

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from grug.errors import EXIT_FAILED, ConfigError, GrugError, LaunchError, RunFailed
+from grug.errors import EXIT_FAILED, ConfigError, GrugError, LaunchError, RunFailed, StorageError
 from grug.protocol import Failed, FailureKind
 from grug.worker.link import Link
 
@@ -37,4 +37,6 @@ def abort(
 def _failure_kind(error: BaseException) -> FailureKind:
     if isinstance(error, ConfigError):
         return "config"
+    if isinstance(error, StorageError):
+        return "storage"
     return "launch" if isinstance(error, LaunchError) else "error"

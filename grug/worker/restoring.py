@@ -12,8 +12,9 @@ from grug.checkpoint import tracked
 from grug.checkpoint.arrays import reader
 from grug.checkpoint.arrays.manifest import Damaged, read_manifest
 from grug.config.schema import LaunchConfig
-from grug.protocol import Notice, Offer, WantCheckpoint
+from grug.protocol import Notice, Offer, Retrying, WantCheckpoint
 from grug.storage import Store, open_store
+from grug.storage.notices import RetryNotices
 from grug.worker.abstract_state import describe
 from grug.worker.link import Link
 
@@ -43,7 +44,8 @@ def restore(link: Link, init_state: Callable[[], Any], mesh: Mesh, config: Launc
         state = None
         if not tried:
             tried, abstract_state = True, describe(init_state, mesh)
-        store = open_store(str(offer.run_dir))
+        notices = RetryNotices(lambda text: link.send(Retrying(text)))
+        store = open_store(str(offer.run_dir)).within(config.faults.start_timeout, notices)
         try:
             state = reader.restore(
                 store, offer.key, abstract_state, staging_bytes=config.checkpoint.staging_per_process, mesh=mesh

@@ -10,8 +10,9 @@ from grug.checkpoint.arrays.writer import Writer
 from grug.checkpoint.catalog import Checkpoint
 from grug.config.schema import LaunchConfig
 from grug.hostmem.process import measure
-from grug.protocol import Busy, SaveEnded, SaveStarted, ShareSaved
+from grug.protocol import Busy, Retrying, SaveEnded, SaveStarted, ShareSaved
 from grug.storage import open_store
+from grug.storage.notices import RetryNotices
 from grug.worker.link import Link
 
 # A low estimate of how fast new pages can be touched. In a virtual machine each page faults in the host too.
@@ -23,8 +24,10 @@ class Saver:
 
     def __init__(self, link: Link, config: LaunchConfig, rank: int) -> None:
         self._link = link
+        self._store = open_store(link.spec.run_dir)
+        self._timeout = config.faults.save_timeout
         self._writer = Writer(
-            open_store(link.spec.run_dir),
+            self._store,
             rank=rank,
             world_size=config.cluster.world_size,
             staging_bytes=config.checkpoint.staging_per_process,
@@ -65,8 +68,9 @@ class Saver:
 
         spec = self._link.spec
         key = Checkpoint(step, spec.attempt, spec.run_id).key
+        store = self._store.within(self._timeout, RetryNotices(lambda text: self._link.send(Retrying(text))))
         try:
-            self._writer.save(key, state, extra=extra, on_done=on_written)
+            self._writer.save(key, state, extra=extra, on_done=on_written, store=store)
         except BaseException as error:
             record(error=str(error) or repr(error))
             raise

@@ -1,78 +1,19 @@
 """Whole runs on S3, and on storage that fails."""
 
-import contextlib
-import errno
 import itertools
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 from support.cluster import Node, RayCluster
-from support.harness import LOCAL, eventually, program
-from support.s3 import Proxy, s3, s3_server  # noqa: F401
+from support.counting import allow, contents, counted_to, filled, kept
+from support.harness import LOCAL, eventually
 
 from grug.storage import open_store
 
 PROGRAMS = Path(__file__).parent / "programs"
 NO_RESTARTS = ["faults.max_restarts=0"]
-
-
-@pytest.fixture
-def counter(cli):
-    allow(cli, 10**6)
-    return program(PROGRAMS / "counting_trainer.py", cli.folder / "allowed")
-
-
-@pytest.fixture
-def bucket(cli, s3):  # noqa: F811
-    cli.run_dir = s3.url
-    cli.env = {name: value for name, value in cli.env.items() if not name.startswith("AWS_")} | s3.env
-    return s3
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    """A filesystem of 4 MiB. It is mounted in the namespace of a process that holds it, and reached through that."""
-    (mount := tmp_path / "disk").mkdir()
-    script = 'mount -t tmpfs -o size=4m small "$0" && echo mounted && read -r _'
-    command = ["sh", "-c", 'exec unshare --map-root-user --mount sh -c "$0" "$1"', script, mount]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        if holder.stdout.readline() != b"mounted\n":
-            pytest.skip("mounting in a user namespace is not allowed here")
-        yield Path(f"/proc/{holder.pid}/root{mount}")
-
-
-def allow(cli, step):
-    """Let the workers go as far as this step."""
-    (cli.folder / "allowed.new").write_text(str(step))
-    (cli.folder / "allowed.new").replace(cli.folder / "allowed")
-
-
-def counted_to(last):
-    return [(step, step) for step in range(1, last + 1)]
-
-
-def kept(cli):
-    return [(checkpoint["step"], checkpoint["permanent"]) for checkpoint in cli.status()["checkpoints"]]
-
-
-def contents(store, key=""):
-    """Every object under `key`."""
-    if names := store.list(key):
-        return {k: data for name in names for k, data in contents(store, f"{key}/{name}".lstrip("/")).items()}
-    return {key: store.read(key)}
-
-
-@contextlib.contextmanager
-def filled(disk):
-    with open(disk / "filler", "wb", buffering=0) as filler, pytest.raises(OSError) as full:
-        while True:
-            filler.write(bytes(4096))
-    assert full.value.errno == errno.ENOSPC
-    yield
-    (disk / "filler").unlink()
 
 
 def test_a_submitted_run_lives_on_s3_with_credentials_only_from_the_shell(
@@ -107,7 +48,7 @@ def test_a_submitted_run_lives_on_s3_with_credentials_only_from_the_shell(
 def test_a_save_that_meets_an_outage_costs_nothing_and_is_retried_as_permanent(cli, bucket, counter):
     allow(cli, 999)
     policy = ["checkpoint.every_steps=900", "checkpoint.keep_every_steps=1000", "checkpoint.keep_last=1"]
-    run = cli.launch(LOCAL, "run.steps=1799", *policy, *counter)
+    run = cli.launch(LOCAL, "run.steps=1799", "faults.save_timeout=8s", *policy, *counter)
     run.expect("saved step 900")
     older = open_store(cli.status()["checkpoints"][0]["path"])
     before = contents(older)
@@ -127,24 +68,6 @@ def test_a_save_that_meets_an_outage_costs_nothing_and_is_retried_as_permanent(c
     assert len(open_store(cli.run_dir).list("checkpoints")) == 2
     assert [save["step"] for save in cli.report()["failed_saves"]] == [1000]
     assert cli.losses() == counted_to(1799)
-
-
-def test_an_outage_during_a_restore_is_not_damage(cli, bucket, counter):
-    settings = [LOCAL, *NO_RESTARTS, "checkpoint.every_steps=2"]
-    cli.run(*settings, "run.steps=4", *counter)
-    before = contents(open_store(cli.run_dir), "checkpoints")
-
-    # Only the workers are cut off, so nothing would stop the launcher from wrongly marking a checkpoint corrupt.
-    with contextlib.closing(Proxy(bucket.proxy.port)) as route:
-        route.begin_outage()
-        cut_off = f"env.WORKERS_ENDPOINT=http://127.0.0.1:{route.port}"
-        output = cli.run(*settings, "run.steps=6", cut_off, *counter, code=1)
-    assert "Cannot read s3://" in output
-    assert "DAMAGED" not in output and "Traceback" not in output
-    assert contents(open_store(cli.run_dir), "checkpoints") == before
-
-    assert "resumed from step 4" in cli.run(*settings, "run.steps=6", *counter)
-    assert cli.losses() == counted_to(6)
 
 
 def test_a_full_disk_fails_saves_but_loses_no_checkpoint(cli, counter, small_disk):

@@ -78,6 +78,8 @@ def test_a_commit_that_storage_never_answers_blames_no_rank_and_deletes_nothing(
     gang.tell_all(protocol.Busy("save", step=0))
     gang.save(2)
     gang.wait(26)
+    assert gang.sent(protocol.SaveEnded) == [protocol.SaveEnded(2, False)] and not gang.sent(protocol.Kill)
+    gang.tell(1, protocol.Exited(-9, []))
     gang.end_workers()
     gang.wait(41)
     assert gang.failure()["rank"] is None and "storage did not answer a commit" in gang.failure()["message"]
@@ -86,7 +88,7 @@ def test_a_commit_that_storage_never_answers_blames_no_rank_and_deletes_nothing(
 
 def test_a_failed_save_is_tried_again_and_stands_in_for_a_permanent_one():
     policy = CheckpointConfig(every_steps=None, keep_every_steps=10)
-    run = simulate(Scenario((Fault("outage", on="SaveStarted", seconds=3),), steps=19, checkpoint=policy))
+    run = simulate(Scenario((Fault("refusal", on="SaveStarted", seconds=3),), steps=19, checkpoint=policy))
     assert run.records("save_failed")[0]["step"] == 10
     retried = run.records("save")[0]
     assert 10 < retried["step"] < 19 and retried["permanent"]

@@ -106,7 +106,7 @@ def test_each_attempt_has_the_world_size_of_its_own_nodes():
 def test_a_restart_waits_for_storage_up_to_the_start_timeout(seconds, state):
     run = simulate(Scenario((Fault("kill", on="step 1"), Fault("outage", on="KILLING", seconds=seconds))))
     assert run.finish.state == state
-    assert any("waiting for storage before the restart" in line for line in run.said)
+    assert any("waiting for storage" in line for line in run.said)
 
 
 @pytest.mark.parametrize("kind", ["outage", "stall"])

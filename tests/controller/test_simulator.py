@@ -11,7 +11,7 @@ from simulator.simulation import Simulation, simulate
 from support.harness import ROOT
 
 from grug.checkpoint.catalog import Catalog
-from grug.controller import attempt, checkpoints
+from grug.controller import attempt, checkpoints, warnings
 from grug.controller.hangs import Watchdog
 from grug.controller.state import Attempt, Phase
 
@@ -70,6 +70,21 @@ def gives_a_save_no_deadline(patch):
     patch(Watchdog, "overdue", lambda watchdog, save, now: real(watchdog, save and (save[0], now), now))
 
 
+def deletes_a_save_whose_commit_is_in_doubt(patch):
+    real = checkpoints.commit_ended
+    patch(checkpoints, "commit_ended", lambda state, checkpoint, error, in_doubt=False: real(state, checkpoint, error))
+
+
+def gives_a_commit_no_time_to_retry(patch):
+    real = checkpoints.Commit
+    patch(checkpoints, "Commit", lambda checkpoint, world_size, size, seconds: real(checkpoint, world_size, size, 0))
+    patch(checkpoints, "commit_again", lambda state, seconds: None)
+
+
+def keeps_quiet_about_failing_saves(patch):
+    patch(warnings, "raise_warning", lambda *arguments: False)
+
+
 @pytest.mark.parametrize(
     ("plant", "promise"),
     [
@@ -79,6 +94,9 @@ def gives_a_save_no_deadline(patch):
         (answers_a_save_with_an_older_checkpoint, promises.ANSWERS),
         (blames_whoever_complains_first, promises.BLAME),
         (gives_a_save_no_deadline, promises.DEADLINES),
+        (deletes_a_save_whose_commit_is_in_doubt, promises.KEPT),
+        (gives_a_commit_no_time_to_retry, promises.BLAME),
+        (keeps_quiet_about_failing_saves, promises.WARNINGS),
     ],
 )
 def test_a_planted_bug_breaks_its_promise(plant, promise, monkeypatch):

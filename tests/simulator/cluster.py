@@ -48,9 +48,7 @@ class Supervisor:
             case protocol.ReservePort():
                 self.send(attempt, protocol.PortReserved(20000))
             case protocol.Prepare():
-                self.prepared = message
-                self.outbound.hold(self.sim.rng.uniform(0.1, 1))
-                self.send(attempt, protocol.Prepared({"rank": self.rank}, []))
+                self.prepare(attempt, message)
             case protocol.Start() if self.prepared is not None:
                 kind = WatchedCommand if self.sim.scenario.program == "watched" else Worker
                 gang = self.cluster.gangs[attempt]
@@ -71,6 +69,19 @@ class Supervisor:
             case _:
                 process.receive(message)
 
+    def prepare(self, attempt, order):
+        def on_retry(error):
+            self.send(attempt, protocol.Retrying(error))
+            return self.prepared is not order
+
+        def done(error):
+            prepared = protocol.Prepared({"rank": self.rank}, [], self.sim.scenario.program == "script")
+            if self.prepared is order:
+                self.send(attempt, prepared if error is None else protocol.Failed("launch", error))
+
+        self.prepared = order
+        self.sim.storage.request(1, done, patience=order.storage_seconds, on_retry=on_retry)
+
     def end(self):
         self.alive = False
         if self.process is not None:
@@ -85,6 +96,8 @@ class Cluster:
         """The processes of each attempt, by rank."""
         self.attempt = self.placements = 0
         self.broken = self.lost = False
+        self.busy_until = 0.0
+        """Until then, the last rank's device does not open."""
         self._nodes = []
 
     def start(self, effect):

@@ -68,6 +68,12 @@ def preempt(process):
         process.sigterm()
 
 
+def busy_device(sim, fault):
+    """It is still held when the gang restarts."""
+    if sim.records("step"):
+        sim.cluster.busy_until = sim.clock.now + min(fault.seconds, 15)
+
+
 # Nodes and the network
 
 
@@ -156,6 +162,15 @@ def cut_to(sim, fault, supervisor):
 
 def outage(sim, fault):
     sim.storage.failing_until = sim.clock.now + fault.seconds
+
+
+def brief_outage(sim, fault):
+    """It is shorter than every deadline."""
+    sim.storage.failing_until = max(sim.storage.failing_until, sim.clock.now + min(fault.seconds, 5))
+
+
+def refusal(sim, fault):
+    sim.storage.refusing_until = sim.clock.now + fault.seconds
 
 
 def stall(sim, fault):

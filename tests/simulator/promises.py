@@ -1,12 +1,15 @@
 """What the controller must never get wrong.
 
-The checks go by the simulated world, the events and the effects. Of the controller's state they read only the phase.
+The checks go by the simulated world, the events and the effects. Of the controller's state they read only the phase,
+and the status that it gives.
 """
 
 from grug import protocol
 from grug.controller import effects, events
 from grug.controller.state import Phase
+from grug.controller.status import run_status
 from grug.report.history import first_step, read_history
+from simulator.ranks import DEVICE_BUSY
 from simulator.scenario import CULPABLE, HARMLESS, PREEMPTIONS
 from simulator.storage import RUN_DIR
 
@@ -31,6 +34,7 @@ ANSWERS = "every request gets one true answer"
 BLAME = "a lone fault is blamed on the right rank"
 DEADLINES = "the run ends within its deadlines"
 VERDICT = "the verdict is true"
+WARNINGS = "status says so for as long as saves fail"
 
 
 class Promises:
@@ -42,6 +46,7 @@ class Promises:
         self.sound = {checkpoint.key: checkpoint for checkpoint in stored}
         """The checkpoints whose commit storage has confirmed, and that are not given up or known to be damaged."""
         self.newest_confirmed = max(stored, default=None)
+        self.confirmed = set(self.sound)
         self.damaged, self.committing = set(), set()
         self.line = list(range(1, max(sim.scenario.stored_steps, default=0) + 1))
         """The steps that the run's history keeps."""
@@ -58,6 +63,9 @@ class Promises:
 
     def fault_injected(self, fault, ranks):
         if fault.kind not in HARMLESS and (ranks or fault.kind not in CULPABLE):
+            if self.sim.state.phase is Phase.DIAGNOSING and not self.harm:
+                # A watched command's slow step has missed its deadline, so this fault is not alone.
+                self.harm.append(("slow_step", None))
             self.harm.append((fault.kind, ranks))
 
     def message_lost(self, envelope):
@@ -82,7 +90,9 @@ class Promises:
         match event:
             case events.Committed(checkpoint):
                 self.committing.discard(checkpoint.key)
-                self.sound[checkpoint.key] = self.newest_confirmed = checkpoint
+                self.confirmed.add(checkpoint.key)
+                self.sound[checkpoint.key] = checkpoint
+                self.newest_confirmed = max(self.sound.values())
             case events.StorageFailed(effects.Commit(checkpoint)):
                 self.committing.discard(checkpoint.key)
             case events.SaveRequest() | events.StopRequest() | events.SetRequest() | events.UnknownRequest():
@@ -98,6 +108,9 @@ class Promises:
         match effect:
             case effects.Record():
                 self._check_record(effect)
+            case effects.Send(protocol.Envelope(_, _, protocol.SaveEnded(step, committed))):
+                kinds = [warning["kind"] for warning in run_status(self.sim.state)["warnings"]]
+                require(("saves_failing" in kinds) != committed, WARNINGS, f"after step {step} it has {kinds}")
             case effects.Commit(checkpoint):
                 self.committing.add(checkpoint.key)
                 self._require_line(checkpoint.step, f"at the commit of step {checkpoint.step}")
@@ -129,6 +142,9 @@ class Promises:
     def _check_delete(self, checkpoint):
         key = checkpoint.key
         require(key not in self.committing, WHOLE, f"{key} is deleted while it is being committed")
+        folder = self.storage.folders.get(key)
+        abandoned = key not in self.confirmed and folder is not None and folder.commit
+        require(not abandoned, KEPT, f"{key} was committed unseen, and is deleted as an abandoned save")
         require(key not in self.damaged, KEPT, f"{key} is damaged, and must stay for repair")
         if (known := self.sound.pop(key, None)) is not None:
             newer = [other for other in [*self.sound.values()] if other > known]
@@ -205,6 +221,10 @@ class Promises:
     def _check_blame(self, failure):
         if failure is None:
             return
+        if DEVICE_BUSY in failure["message"]:
+            last = len(self.sim.cluster.gangs[self.sim.cluster.attempt]) - 1
+            require(failure["rank"] >= last, BLAME, f"the last rank's device is busy, and the verdict is {failure}")
+            return
         require(self.harm or self.scenario.time_limit, BLAME, f"there was no fault, and yet: {failure}")
         if len(self.harm) == 1 and self.harm[0][0] in CULPABLE and self.scenario.time_limit is None:
             kind, ranks = self.harm[0]
@@ -269,7 +289,7 @@ def _longest_silences(scenario):
     """How long each phase may last with no step done, as the manual gives it."""
     start, step, save = (getattr(scenario.policy, f"{name}_timeout") for name in ("start", "step", "save"))
     # A rank may start, compile, evaluate, wait for one save and make another, each up to its own deadline.
-    running = 2 * start + 30 + 2 * save + step if scenario.step_pattern else float("inf")
+    running = 2 * start + 30 + 2 * (save + 32) + step if scenario.step_pattern else float("inf")
     return {
         Phase.OPENING: start + 30,
         Phase.PLACING: 5 * start + 120,
@@ -277,7 +297,7 @@ def _longest_silences(scenario):
         **dict.fromkeys([Phase.STARTING, Phase.TRAINING, Phase.STOPPING], running),
         Phase.DIAGNOSING: 20 + min(2 * scenario.step_seconds + 1, 60),
         Phase.AWAITING_CAUSE: 3,
-        Phase.SALVAGING: 30,
+        Phase.SALVAGING: max(save, 30),
         Phase.KILLING: 90,
         Phase.CLOSING: max(save, 5),
         Phase.ENDED: 0,

@@ -13,6 +13,8 @@ from grug.errors import EXIT_STOPPED
 
 LOST_A_PEER = "JaxRuntimeError: INTERNAL: Gloo all-reduce failed: Connection closed by peer"
 
+DEVICE_BUSY = "RuntimeError: Unable to initialize backend 'tpu': ABORTED: The TPU is already in use by process 7"
+
 # Where a main thread can be, as its stack shows it.
 _USER = "/home/train.py"
 _COLLECTIVE = "/site-packages/jax/_src/array.py"
@@ -22,6 +24,10 @@ _GRUG = "/site-packages/grug/worker/worker.py"
 
 class Raised(Exception):
     """An exception in the training loop."""
+
+    def __init__(self, message, kind="error"):
+        super().__init__(message)
+        self.kind = kind
 
 
 class Process:
@@ -111,6 +117,10 @@ class Process:
         self.send(protocol.Running(1000 + self.rank, dict(self.allocator)))
         self.send(protocol.Usage(1 << 30, 1 << 30, 1))
 
+    def open_device(self, kind):
+        if self.sim.clock.now < self.sim.cluster.busy_until and self.rank == self.world_size - 1:
+            raise Raised(DEVICE_BUSY, kind)
+
     def stacks(self):
         place = _USER if self.stuck else self.place
         name = "stuck" if self.stuck else "main"
@@ -156,13 +166,15 @@ class Worker(Process):
     def main(self):
         try:
             yield from self.start_python()
+            yield self.scenario.import_seconds
             self.joined = True
             self.send(protocol.Join(1000 + self.rank))
+            self.open_device("launch")
             yield from self.collective()
             yield from self.restore()
             stopped = yield from self.train()
         except Raised as error:
-            self.send(protocol.Failed("error", str(error), step=self.current_step))
+            self.send(protocol.Failed(error.kind, str(error), step=self.current_step))
             yield from self.wait(_GRUG, lambda: not self.saving)
             return 1
         if self.saving:
@@ -174,6 +186,14 @@ class Worker(Process):
         yield 0.2
         return EXIT_STOPPED if stopped else 0
 
+    def request(self, seconds, done, timeout):
+        def on_retry(error):
+            if self.alive and not self.frozen:
+                self.send(protocol.Retrying(error))
+            return not self.alive
+
+        self.storage.request(seconds, done, patience=getattr(self.scenario.policy, timeout), on_retry=on_retry)
+
     def restore(self):
         self.send(protocol.WantCheckpoint())
         while True:
@@ -182,10 +202,10 @@ class Worker(Process):
             if offer.key is None:
                 break
             answers = []
-            self.storage.request(1, lambda error, answers=answers: (answers.append(error), self.wake()))
+            self.request(1, lambda error, answers=answers: (answers.append(error), self.wake()), "start_timeout")
             yield from self.wait(_GRUG, lambda answers=answers: answers)
             if answers[0] is not None:
-                raise Raised(answers[0])
+                raise Raised(answers[0], "storage")
             folder = self.storage.folders.get(offer.key)
             if folder is None or (folder.corrupt and self.rank == self.world_size - 1):
                 self.send(protocol.WantCheckpoint("a chunk fails its checksum"))
@@ -246,7 +266,7 @@ class Worker(Process):
                 seconds, bad = self.sim.clock.now - began, ["w"] if self.poisoned else []
                 self.send(protocol.ShareSaved(step, 0.05, seconds, bytes=100, non_finite=bad, error=error))
 
-        self.storage.request(2, written)
+        self.request(2, written, "save_timeout")
         self.send(protocol.Busy("save", ended=True))
 
 
@@ -263,6 +283,7 @@ class WatchedCommand(Process):
     def main(self):
         try:
             yield from self.start_python()
+            self.open_device("error")
             yield from self.collective()
             for step in range(max(self.storage.markers, default=0) + 1, self.config["run"]["steps"] + 1):
                 if step == self.scenario.slow_step:

@@ -13,10 +13,20 @@ CULPABLE = ("kill", "crash", "hang", "freeze", "lose_node")
 PREEMPTIONS = ("preempt", "drain")
 STOPS = ("stop", "force_stop", "sigterm", "sigint")
 # A run that meets only these finishes in one attempt.
-HARMLESS = ("save", "set", "bad_set", "unknown_request", "delay", "slow_deletes", "suspend")
+HARMLESS = (
+    "save",
+    "set",
+    "bad_set",
+    "unknown_request",
+    "delay",
+    "slow_deletes",
+    "suspend",
+    "brief_outage",
+    "busy_device",
+)
 OTHERS = (
     *("oom", "nan", "corrupt", "lose_backend", "take_lease"),
-    *("partition", "long_delay", "drop_from", "drop_to", "cut_from", "cut_to", "outage", "stall"),
+    *("partition", "long_delay", "drop_from", "drop_to", "cut_from", "cut_to", "outage", "refusal", "stall"),
 )
 # A fault can follow a phase of the controller, one of its effects or a message, to hit a window that time would miss.
 MOMENTS = (
@@ -56,6 +66,8 @@ class Scenario:
     time_limit: Duration | None = None
     step_pattern: str | None = r"step (\d+)"
     step_seconds: float = 1.0
+    import_seconds: float = 0.0
+    """How long a grug.Worker takes to join."""
     tick_seconds: float = 0.25
     coupled: bool = True
     """Each step has a collective."""
@@ -93,6 +105,7 @@ def from_seed(seed):
         peers_complain=rng.random() < 0.7,
         slow_step=rng.randint(2, steps) if rng.random() < 0.2 else None,
         slow_seconds=rng.uniform(10, 25),
+        import_seconds=rng.choice([0, 0, 0, 12]),
     )
 
 

@@ -8,6 +8,7 @@ from grug.checkpoint.catalog import Checkpoint
 from grug.controller import effects, events
 
 RUN_ID, RUN_DIR = "5eed", "/run"
+UNAVAILABLE, REFUSED = "Cannot reach /run: 503.", "Cannot reach /run: 403."
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Storage:
         self.changes = []
         self.records = defaultdict(list)
         self.last_attempt = 0
-        self.failing_until = self.stalled_until = self.deletes_stalled_until = 0.0
+        self.failing_until = self.refusing_until = self.stalled_until = self.deletes_stalled_until = 0.0
         self.lease_taken = False
 
     def store_earlier_launch(self, steps):
@@ -43,7 +44,7 @@ class Storage:
             return []
         checkpoints = [Checkpoint(step, 1, RUN_ID, committed=True) for step in steps]
         for each in checkpoints:
-            self.folders[each.key] = Folder({0: tuple(range(1, each.step + 1))}, effects.Commit(each, 1, 1))
+            self.folders[each.key] = Folder({0: tuple(range(1, each.step + 1))}, effects.Commit(each, 1, 1, 0))
         return checkpoints
 
     # As `read_history` reads a run directory.
@@ -59,11 +60,29 @@ class Storage:
 
     # For the ranks
 
-    def request(self, seconds, done, not_before=0.0):
-        """Calls `done(error)` when storage answers, if it ever does."""
-        time = max(self.clock.now, self.stalled_until, not_before) + self.rng.uniform(0.01, seconds)
-        if time < math.inf:
-            self.clock.at(time, lambda: done("Cannot reach /run: 503." if time < self.failing_until else None))
+    def request(self, seconds, done, not_before=0.0, patience=10.0, on_retry=None):
+        """Calls `done(error)` when storage answers, if it ever does. A passing fault is retried for `patience`.
+
+        `on_retry(error)` may return True to give up.
+        """
+        deadline = self.clock.now + patience
+
+        def send():
+            time = max(self.clock.now, self.stalled_until, not_before) + self.rng.uniform(0.01, seconds)
+            if time < math.inf:
+                self.clock.at(time, answer)
+
+        def answer():
+            if self.clock.now < self.refusing_until:
+                done(REFUSED)
+            elif self.clock.now >= self.failing_until:
+                done(None)
+            elif self.clock.now >= deadline or (on_retry and on_retry(UNAVAILABLE)):
+                done(UNAVAILABLE)
+            else:
+                self.clock.after(min(self.rng.uniform(0.5, 2), deadline - self.clock.now), send)
+
+        send()
 
     def write_share(self, key, rank, model):
         self.folders[key].shares[rank] = model
@@ -76,6 +95,19 @@ class Storage:
     # For the controller
 
     def start(self, effect):
+        retried = False
+
+        def may_land_unseen():
+            if isinstance(effect, _MAY_LAND_UNSEEN) and not self.lease_taken and self.rng.random() < 0.1:
+                self._perform(effect)
+
+        def on_retry(error):
+            nonlocal retried
+            retried = True
+            may_land_unseen()
+            if not isinstance(effect, effects.Delete):
+                self.sim.post(events.StorageRetrying(error))
+
         def done(error):
             if self.lease_taken and isinstance(effect, _CHECKS_LEASE):
                 self.sim.post(events.LeaseLost("another launcher has taken over."))
@@ -83,11 +115,15 @@ class Storage:
             elif error is None:
                 self.sim.post(self._perform(effect))
             else:
-                if isinstance(effect, _MAY_LAND_UNSEEN) and self.rng.random() < 0.3:
-                    self._perform(effect)
-                self.sim.post(events.StorageFailed(effect, error))
+                if error == UNAVAILABLE:
+                    may_land_unseen()
+                self.sim.post(events.StorageFailed(effect, error, in_doubt=retried or error == UNAVAILABLE))
 
-        self.request(0.3, done, self.deletes_stalled_until if isinstance(effect, effects.Delete) else 0.0)
+        not_before = self.deletes_stalled_until if isinstance(effect, effects.Delete) else 0.0
+        if hasattr(effect, "seconds"):
+            self.request(0.3, done, not_before, effect.seconds, on_retry)
+        else:
+            self.request(0.3, done)
 
     def _perform(self, effect):
         self.version += 1

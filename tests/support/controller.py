@@ -13,7 +13,7 @@ class Driver:
     With a `command` it is watched, and otherwise its ranks join and restore.
     """
 
-    def __init__(self, ranks=2, steps=100, command=None, **faults):
+    def __init__(self, ranks=2, steps=100, command=None, starts_worker=False, **faults):
         config = LaunchConfig(
             run=RunConfig(dir="/run", steps=steps, command=command),
             cluster=ClusterConfig(nodes=ranks),
@@ -21,18 +21,21 @@ class Driver:
         )
         self.ranks, self.now, self.attempt = ranks, 0.0, 0
         self.state = State(Launch("5eed", "/run"), Resolved(config, {}), self.now)
-        self.effects = []
+        self.effects, self.starts_worker = [], starts_worker
         self.post(events.Tick())
         self.start_attempt()
 
-    def start_attempt(self):
+    def start_workers(self):
         self.attempt += 1
         self.post(events.AttemptOpened(self.attempt))
         nodes = [protocol.NodeInfo(f"node-{n}", "127.0.0.1") for n in range(self.ranks)]
         self.tell(protocol.EVERY_RANK, protocol.Placed(nodes))
         self.tell(0, protocol.PortReserved(20000))
-        self.tell_all(protocol.Prepared({}, []))
+        self.tell_all(protocol.Prepared({}, [], self.starts_worker))
         self.post(events.EnvironmentsStored(self.attempt))
+
+    def start_attempt(self):
+        self.start_workers()
         if self.state.config.run.command is not None:
             return
         self.tell_all(protocol.Join(1))

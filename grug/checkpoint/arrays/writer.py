@@ -51,8 +51,18 @@ class Writer:
             self._pool.stop()
             self._pool = None
 
-    def save(self, key: str, tree: Any, *, extra: bytes | None, on_done: Callable[[Receipt | Exception], None]) -> None:
+    def save(
+        self,
+        key: str,
+        tree: Any,
+        *,
+        extra: bytes | None,
+        on_done: Callable[[Receipt | Exception], None],
+        store: Store | None = None,
+    ) -> None:
         """Return once the tree may be donated or changed. `key` must be unused.
+
+        `store` is the writer's own, with a deadline for this save.
 
         `on_done` is called once, from another thread, when this share is durable or has failed and no
         buffer is held. It is not called if this raises: for a leaf that cannot be saved, for an error
@@ -65,7 +75,7 @@ class Writer:
         self._note_sizes(share.chunks)
         pool, self._pool = self._pool or BufferPool(), None
         pool.stop(self._sizes)
-        save = _Save(self._store, key, self._staging_bytes, pool)
+        save = _Save(store or self._store, key, self._staging_bytes, pool)
         try:
             save.stage(share.chunks)
         finally:

@@ -36,6 +36,10 @@ class WatchConfig:
     checkpoints: str | None = None
     """A glob of its commit markers. The step is the last number in the text that the wildcards match."""
 
+    @property
+    def is_given(self) -> bool:
+        return self.step_pattern is not None or self.checkpoints is not None
+
     def problems(self) -> Iterator[tuple[str, str]]:
         """As (dotted key at fault, message)."""
         key = "watch.step_pattern"

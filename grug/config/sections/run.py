@@ -25,6 +25,8 @@ class RunConfig:
     """Start at step 0 from the state of another run's checkpoint: its path, or a run directory for its newest."""
     gc_every_steps: Positive | None = 100
     """Run Python's garbage collector only at multiples of this step, on all ranks together. Null leaves it alone."""
+    uses_worker: bool | None = None
+    """Whether `command` starts a grug.Worker. Null finds out, from its source and from what it does."""
 
 
 @dataclass(frozen=True)
