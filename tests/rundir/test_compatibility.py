@@ -3,6 +3,7 @@
 import json
 import shutil
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -48,6 +49,16 @@ def test_a_stored_run_continues_on_another_process_count(cli):
     assert "resumed from step 5" in cli("resume", cli.run_dir, "run.steps=7", *one_process)
     assert [loss for _, loss in cli.losses()] == pytest.approx(KNOWN["losses"], rel=1e-5)
     assert cli.saved_steps() == [2, 7]
+
+
+def test_a_stored_permanent_checkpoint_that_has_lost_its_commit_record_is_kept(cli):
+    older = Path(cli.status()["checkpoints"][0]["path"])
+    (older / "_grug/commit.json").unlink()
+    files = set(older.rglob("*"))
+    one_process = ["cluster.processes_per_node=1", "cluster.devices_per_process=2"]
+    assert "DAMAGED CHECKPOINT of step 2" in cli("resume", cli.run_dir, "run.steps=6", *one_process)
+    assert files <= set(older.rglob("*"))
+    assert [each["step"] for each in cli.status()["damaged_checkpoints"]] == [2]
 
 
 def test_a_stored_change_and_a_stored_soak_open(cli):
