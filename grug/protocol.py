@@ -246,8 +246,19 @@ class Running(Message):
 
 @dataclass(frozen=True)
 class Output(Message):
+    """Lines for the launcher to show."""
+
     urgent = False
     lines: list[str]
+
+
+@dataclass(frozen=True)
+class Logged(Message):
+    """Output for the launcher to store. It goes straight to the recorder, and the controller never sees it."""
+
+    urgent = False
+    block: str
+    """As `rundir.output_format` compresses it, in base64."""
 
 
 @dataclass(frozen=True)

@@ -154,6 +154,8 @@ _COMMANDS = (
             Flag("--rank", "only this rank; every rank by default", metavar="N", convert=_whole_number),
             Flag("--attempt", "this attempt; the newest by default", metavar="N", convert=_whole_number),
             Flag("--follow", "keep printing until the run ends"),
+            Flag("--tail", "begin with the newest N lines", metavar="N", convert=_whole_number),
+            Flag("--timestamps", "put before each line when it was written, in UTC"),
         ),
     ),
     Command(

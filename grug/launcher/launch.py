@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from grug.backends.base import open_backend
@@ -23,7 +24,7 @@ from grug.hostmem.forecast import forecast
 from grug.launcher import lineage, preflight
 from grug.launcher.console import Console
 from grug.launcher.metrics import MetricsExporter, require_packages
-from grug.launcher.runner import BackendThread, Inbox, Runner, request_event
+from grug.launcher.runner import BackendThread, Inbox, Runner, request_event, route
 from grug.launcher.settings import still_set
 from grug.launcher.signals import signals_as_events
 from grug.launcher.storage import StorageEffects
@@ -92,7 +93,7 @@ def launch(resolved: Resolved, origin: dict[str, Any]) -> RunResult:
             f"{state.config.run.name}: {count(cluster.world_size, 'worker')} on "
             f"{count(cluster.nodes, f'{cluster.accelerator} node')} ({cluster.backend}), in {directory.url}"
         )
-        backend = BackendThread(open_backend(resolved, inbox.put), inbox)
+        backend = BackendThread(open_backend(resolved, partial(route, inbox, recorder)), inbox)
         stack.callback(backend.close)
         mailbox = Mailbox(directory, lease.number, lambda request: inbox.put(request_event(request)))
         last_writes.callback(mailbox.close)

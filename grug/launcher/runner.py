@@ -4,6 +4,7 @@ It waits on nothing but its inbox. Whatever could block, on storage, a backend o
 thread, which posts the result to the inbox.
 """
 
+import base64
 import queue
 import threading
 import time
@@ -19,7 +20,7 @@ from grug.errors import GrugError
 from grug.launcher.console import Console
 from grug.launcher.metrics import MetricsExporter
 from grug.launcher.storage import StorageEffects
-from grug.protocol import EVERY_ATTEMPT, EVERY_RANK, Envelope, Lost
+from grug.protocol import EVERY_ATTEMPT, EVERY_RANK, Envelope, Logged, Lost
 from grug.rundir.lease import Lease
 from grug.rundir.recorder import Recorder
 from grug.rundir.requests import Mailbox, Request
@@ -128,6 +129,14 @@ class Runner:
             self.storage.perform(effect, self.inbox.put)
         except Exception as error:
             self.inbox.put(error)
+
+
+def route(inbox: Inbox, recorder: Recorder, envelope: Envelope) -> None:
+    """Output to be stored needs no decision, so it stays out of the loop's way."""
+    if isinstance(envelope.message, Logged):
+        recorder.output.add(envelope.attempt, envelope.rank, base64.b64decode(envelope.message.block))
+    else:
+        inbox.put(envelope)
 
 
 def request_event(request: Request) -> events.Request:

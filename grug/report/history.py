@@ -4,10 +4,12 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
 
+from grug.rundir.concurrent_reads import concurrently
 from grug.rundir.directory import RunDirectory
 
 Row = dict[str, Any]
 
+_ATTEMPTS_AT_ONCE = 16
 _STEP_FIELDS = frozenset({"step", "time", "seconds", "gap_seconds"})
 
 
@@ -75,9 +77,12 @@ def first_step(began: Row) -> int:
 
 def read_history(directory: RunDirectory) -> History:
     history = History()
-    for number in directory.attempts():
-        events = list(directory.events(number))
-        if (started := directory.attempt(number).get("started", events[0]["time"] if events else None)) is None:
+
+    def read(number: int) -> tuple[int, Row, list[Row]]:
+        return number, directory.attempt(number), list(directory.events(number))
+
+    for number, record, events in concurrently(read, directory.attempts(), at_most=_ATTEMPTS_AT_ONCE):
+        if (started := record.get("started", events[0]["time"] if events else None)) is None:
             continue
         history.attempts.append(attempt := Attempt(number, started, started))
         for event in events:

@@ -5,21 +5,23 @@ import math
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+import zstandard
 
 from grug.config.env.passwords import mask_passwords
 from grug.errors import ConfigError
+from grug.rundir.concurrent_reads import concurrently
+from grug.rundir.segments import Packer, PagedSegments, Part, Segments
 from grug.storage import Store, open_store
 from grug.text import masked_json
 
-FORMAT = 1
+FORMAT = 2
 
 _OWN_NAMES = frozenset(
     {"status.json", "owners", "launches", "changes", "attempts", "requests", "submissions", "skips", "checkpoints"}
     | {"commits", "reserve"}
 )
-_READS_AT_ONCE = 16
 
 
 def encode(data: Any) -> bytes:
@@ -94,6 +96,9 @@ class RunDirectory:
         self.store.write("status.json", encode(status))
 
     def write_launch(self, number: int, launch: dict[str, Any]) -> None:
+        """The owner calls this before it writes anything that an earlier format lacks, so it raises the format."""
+        if (identity := self.identity()) is not None and identity["format"] < FORMAT:
+            self.store.write("run.json", encode(identity | {"format": FORMAT}))
         self.store.create(f"launches/{number:06d}.json", encode(launch))
 
     def launch(self, number: int | None = None) -> dict[str, Any] | None:
@@ -106,7 +111,8 @@ class RunDirectory:
 
     def changes(self) -> list[dict[str, Any]]:
         """Each `grug set`, oldest first."""
-        return list(filter(None, (self.read(f"changes/{number:06d}.json") for number in self.numbers("changes"))))
+        keys = [f"changes/{number:06d}.json" for number in self.numbers("changes")]
+        return list(filter(None, concurrently(self.read, keys)))
 
     def resolved(self, number: int | None = None) -> dict[str, Any] | None:
         """The config of a launch, by default the newest, with what `grug set` changed during it."""
@@ -157,38 +163,60 @@ class RunDirectory:
     def skips(self) -> list[int]:
         return self.numbers("skips")
 
+    def event_segments(self, attempt: int) -> Segments:
+        return Segments(self.store, f"{_attempt(attempt)}/events", ".jsonl")
+
     def write_events(self, attempt: int, segment: int, events: Sequence[dict[str, Any]]) -> None:
-        self.store.create(f"{_attempt(attempt)}/events/{segment:08d}.jsonl", b"".join(map(encode, events)))
+        self.store.create(self.event_segments(attempt).segment(segment).key, b"".join(map(encode, events)))
+
+    def event_packer(self, attempt: int) -> Packer[list[dict[str, Any]]]:
+        def pack(segments: list[list[dict[str, Any]]]) -> bytes:
+            lines = b"".join(encode(event) for events in segments for event in events)
+            return zstandard.ZstdCompressor(write_checksum=True).compress(lines)
+
+        return Packer(self.event_segments(attempt), pack)
 
     def events(self, attempt: int) -> Iterator[dict[str, Any]]:
-        prefix = f"{_attempt(attempt)}/events"
-        for segment in self._read_all([f"{prefix}/{number:08d}.jsonl" for number in self.numbers(prefix)]):
-            for line in segment.splitlines():
+        segments = self.event_segments(attempt)
+
+        def read(part: Part) -> bytes:
+            data = self.store.read(part.key) or b""
+            try:
+                return zstandard.decompress(data) if part.is_pack else data
+            except zstandard.ZstdError:
+                return b"\n".join(concurrently(read, segments.between(part.first, part.last)))
+
+        for data in concurrently(read, segments.fewest_parts()):
+            for line in data.splitlines():
                 try:
                     yield json.loads(line)
                 except ValueError:
                     continue
 
-    def write_log(self, attempt: int, rank: int, segment: int, data: bytes) -> None:
-        self.store.create(f"{_logs(attempt, rank)}/{segment:08d}.log", data)
+    def output_format(self, attempt: int) -> int | None:
+        """The format in which the attempt's output is stored, or None if none is yet."""
+        names = self.store.list(_attempt(attempt))
+        return 2 if "output" in names else 1 if "logs" in names else None
 
-    def logged_ranks(self, attempt: int) -> list[int]:
+    def output(self, attempt: int) -> PagedSegments:
+        return PagedSegments(self.store, f"{_attempt(attempt)}/output", ".jsonl.zst")
+
+    def write_bulk_output(self, attempt: int, rank: int, number: int, block: bytes) -> None:
+        self.store.create(_bulk_output(attempt, rank, number), block)
+
+    def bulk_output(self, attempt: int, rank: int, number: int) -> bytes | None:
+        return self.store.read(_bulk_output(attempt, rank, number))
+
+    def format_1_ranks(self, attempt: int) -> list[int]:
         return self.numbers(f"{_attempt(attempt)}/logs")
 
-    def log_segments(self, attempt: int, rank: int, after: int = 0) -> Iterator[tuple[int, bytes]]:
-        prefix = _logs(attempt, rank)
-        numbers = [number for number in self.numbers(prefix) if number > after]
-        return zip(numbers, self._read_all([f"{prefix}/{number:08d}.log" for number in numbers]), strict=True)
-
-    def _read_all(self, keys: list[str]) -> Iterator[bytes]:
-        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-            for start in range(0, len(keys), _READS_AT_ONCE):
-                yield from (data or b"" for data in pool.map(self.store.read, keys[start : start + _READS_AT_ONCE]))
+    def format_1_output(self, attempt: int, rank: int) -> Segments:
+        return Segments(self.store, f"{_attempt(attempt)}/logs/{rank:05d}", ".log")
 
 
 def _attempt(number: int) -> str:
     return f"attempts/{number:04d}"
 
 
-def _logs(attempt: int, rank: int) -> str:
-    return f"{_attempt(attempt)}/logs/{rank:05d}"
+def _bulk_output(attempt: int, rank: int, number: int) -> str:
+    return f"{_attempt(attempt)}/output-bulk/{rank:05d}-{number:08d}.jsonl.zst"

@@ -1,5 +1,6 @@
-"""Writes a live run's events and status in the background, so that slow storage never holds up the launcher."""
+"""Writes a live run's events, output and status in the background, so that slow storage never holds up the launcher."""
 
+import contextlib
 import threading
 import time
 from collections import Counter, deque
@@ -10,9 +11,13 @@ from typing import Any
 from grug.errors import StorageError
 from grug.rundir.directory import RunDirectory
 from grug.rundir.lease import Lease, LeaseLostError
+from grug.rundir.output_writer import OutputWriter
+from grug.rundir.segments import Packer
 
 _STATUS_SECONDS = 1.0
 _EVENTS_SECONDS = 5.0
+_OUTPUT_SECONDS = 2.0
+_VERDICTS = ("finished", "stopped", "failed")
 
 
 class Recorder:
@@ -24,6 +29,9 @@ class Recorder:
         # A segment keeps its number and its contents until it is written: a failed try may have reached storage.
         self._segments: deque[tuple[int, int, list[dict[str, Any]]]] = deque()
         self._segment_counts: Counter[int] = Counter()
+        self._stored_segments: deque[tuple[int, int, list[dict[str, Any]]]] = deque()
+        self._packers: dict[int, Packer[list[dict[str, Any]]]] = {}
+        self.output = OutputWriter(directory)
         self._status: dict[str, Any] | None = None
         self._written_status: dict[str, Any] | None = None
         self._writing = threading.Lock()
@@ -31,6 +39,10 @@ class Recorder:
         self._wanted = threading.Event()
         self._thread = threading.Thread(target=self._keep_writing, name="grug-recorder", daemon=True)
         self._thread.start()
+        # Output and packs can be large, so neither the status nor a commit waits for them.
+        self._output_closed = threading.Event()
+        self._output_thread = threading.Thread(target=self._keep_writing_output, name="grug-output", daemon=True)
+        self._output_thread.start()
 
     def record(self, attempt: int, kind: str, fields: Mapping[str, Any]) -> None:
         self._events.append((attempt, {"event": kind, "time": round(time.time(), 3), **fields}))
@@ -48,10 +60,14 @@ class Recorder:
                 self._segments.append((attempt, self._segment_counts[attempt], [event for _, event in events]))
             while self._segments:
                 (directory or self._directory).write_events(*self._segments[0])
-                self._segments.popleft()
+                self._stored_segments.append(self._segments.popleft())
 
     def _write_status(self) -> None:
         if (status := self._status) is not None and status != self._written_status:
+            if status["state"] in _VERDICTS:
+                # Whoever sees a verdict may turn to the logs at once.
+                with contextlib.suppress(StorageError):
+                    self.output.flush()
             self._lease.check()
             self._directory.write_status(status | {"updated": time.time()})
             self._written_status = status
@@ -68,6 +84,8 @@ class Recorder:
         self._closed = True
         self._wanted.set()
         self._thread.join()
+        self._output_closed.set()
+        self._output_thread.join()
 
     def _keep_writing(self) -> None:
         events_due = time.monotonic() + _EVENTS_SECONDS
@@ -92,3 +110,24 @@ class Recorder:
                 return
             if closed:
                 return
+
+    def _keep_writing_output(self) -> None:
+        closed = failing = False
+        while not closed:
+            closed = self._output_closed.wait(_OUTPUT_SECONDS)
+            try:
+                self.output.flush(last=closed)
+                failing = False
+            except StorageError as error:
+                if not failing:
+                    self._warn(f"the workers' output is not being stored: {error}")
+                failing = True
+            self._pack_events(last=closed)
+
+    def _pack_events(self, *, last: bool) -> None:
+        while self._stored_segments:
+            attempt, number, events = self._stored_segments.popleft()
+            packer = self._packers.setdefault(attempt, self._directory.event_packer(attempt))
+            packer.add(number, events)
+        for attempt, packer in self._packers.items():
+            packer.write_if_due(ended=last or attempt < max(self._packers))

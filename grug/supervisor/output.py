@@ -1,25 +1,28 @@
-"""Reads a worker's output: hides its secrets, stores it as log segments, and reports the lines and steps in it."""
+"""Reads a worker's output: hides its secrets, passes it to the log, and reports the lines and steps in it."""
 
 import re
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import IO
 
 from grug.config.env.passwords import mask_passwords
-from grug.errors import StorageError
 from grug.process.tree import ProcessTree
 from grug.protocol import Failed, Message, Output, Preempted
+from grug.supervisor.log import Log
 from grug.supervisor.setup import Setup
 from grug.supervisor.steps import StepReader
+from grug.text import count
 
 _LAST_LINES = 30
 _DRAIN_SECONDS = 5
-_FLUSH_SECONDS = 10
 _MOST_RANKS_ECHOED = 8
+_ECHO_BYTES_PER_SECOND = 256 << 10
+_ECHO_BURST_BYTES = 10 << 20
+_ECHO_BYTES_FOR_EACH_LINE = 32
 _LONGEST_LINE = 1 << 20
-_MOST_UNWRITTEN = 32 << 20
 # Hiding a value such as "1" would garble the log, and protect nothing.
 _SHORTEST_SECRET = 4
 # On CPUs every thread of every collective prints this, in pieces. It is stored, but not shown.
@@ -64,57 +67,36 @@ def whole_lines(stream: IO[bytes], redactor: Redactor) -> Iterator[bytes]:
         yield redactor.bytes(rest)
 
 
-class Log:
-    """Keeps the last lines, and stores everything in numbered segments. Storage never holds up the worker."""
+def _shown_lines(data: bytes) -> list[str]:
+    lines = re.split(r"\r\n|[\r\n]", data.decode(errors="replace").removesuffix("\n").removesuffix("\r"))
+    return [line for line in lines if line.strip() and not _GLOO_GREETING.search(line)]
 
-    def __init__(self, write_segment: Callable[[int, bytes], None], every_seconds: float) -> None:
-        self.last_lines: deque[str] = deque(maxlen=_LAST_LINES)
-        self._write_segment = write_segment
-        self._every_seconds = every_seconds
-        self._unwritten = bytearray()
-        self._lock = threading.Lock()
-        self._closed = threading.Event()
-        self._writer = threading.Thread(target=self._keep_writing, name="grug-log", daemon=True)
-        self._writer.start()
 
-    def add(self, data: bytes) -> list[str]:
-        """Take the worker's own output, and return it as lines."""
-        self.store(data)
-        lines = re.split(r"\r\n|[\r\n]", data.decode(errors="replace").removesuffix("\n").removesuffix("\r"))
-        lines = [line for line in lines if line.strip() and not _GLOO_GREETING.search(line)]
-        self.last_lines.extend(line[:1000] for line in lines[-_LAST_LINES:])
-        return lines
+class _Echo:
+    """Sends lines for the launcher to show, at a rate that cannot crowd out the messages that control the run."""
 
-    def store(self, data: bytes) -> None:
-        with self._lock:
-            self._unwritten += data
-            if len(self._unwritten) > _MOST_UNWRITTEN:
-                self._unwritten[: _MOST_UNWRITTEN // 2] = b"[grug: output came faster than storage took it]\n"
+    def __init__(self, report: Callable[[Message], None]) -> None:
+        self._report = report
+        self._allowance = float(_ECHO_BURST_BYTES)
+        self._counted_at = time.monotonic()
+        self._left_out = 0
 
-    def close(self) -> None:
-        self._closed.set()
-        # The wait is limited, so that a storage outage does not delay the report of the worker's exit.
-        self._writer.join(_FLUSH_SECONDS)
+    def send(self, lines: list[str]) -> None:
+        now = time.monotonic()
+        earned, self._counted_at = (now - self._counted_at) * _ECHO_BYTES_PER_SECOND, now
+        self._allowance = min(self._allowance + earned, _ECHO_BURST_BYTES)
+        # Once lines are left out, a second's allowance is saved up, so that the notes about them stay few.
+        if self._allowance < (_ECHO_BYTES_PER_SECOND if self._left_out else 0):
+            self._left_out += len(lines)
+            return
+        self._allowance -= sum(map(len, lines)) + _ECHO_BYTES_FOR_EACH_LINE * len(lines)
+        self.note_left_out()
+        self._report(Output(lines))
 
-    def _keep_writing(self) -> None:
-        number, segment = 1, b""
-        while True:
-            closed = self._closed.wait(self._every_seconds)
-            try:
-                # A segment that failed is tried again as it was: the first try may have reached storage.
-                for _ in range(2 if segment else 1):
-                    if segment := segment or self._take():
-                        self._write_segment(number, segment)
-                        number, segment = number + 1, b""
-            except StorageError:
-                pass
-            if closed:
-                return
-
-    def _take(self) -> bytes:
-        with self._lock:
-            data, self._unwritten = self._unwritten, bytearray()
-        return bytes(data)
+    def note_left_out(self) -> None:
+        if left_out := self._left_out:
+            self._left_out = 0
+            self._report(Output([f"[grug: {count(left_out, 'line')} came too fast to show. See `grug logs`.]"]))
 
 
 class OutputReader:
@@ -128,33 +110,35 @@ class OutputReader:
         self._redactor = redactor
         self._report = report
         self._has_joined = has_joined
+        self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
 
     def start(self, tree: ProcessTree) -> None:
         setup, info = self._setup, self._setup.rank_info
-        # The more ranks, the less often each one writes, so that the gang's rate of new objects stays flat.
-        every_seconds = max(1.0, info.world_size / 32) if info.rank else 1.0
-        self._log = Log(partial(setup.directory.write_log, setup.spec.attempt, info.rank), every_seconds)
+        self._log = Log(info, self._report, partial(setup.directory.write_bulk_output, setup.spec.attempt, info.rank))
         self._reader = threading.Thread(target=self._read, args=(tree,), name="grug-output", daemon=True)
         self._reader.start()
 
     def add_to_log(self, text: str) -> None:
         """Store grug's own `text` among the worker's output, without showing it."""
-        self._log.store(self._redactor.bytes(text.encode()))
+        self._log.add(self._redactor.bytes(text.encode()))
 
     def close(self) -> list[str]:
-        """Wait until the rest of the output is read and stored, and return its last lines."""
+        """Wait until the rest of the output is read and sent, and return its last lines."""
         self._reader.join(_DRAIN_SECONDS)
         self._log.close()
-        return list(self._log.last_lines)
+        return list(self._last_lines)
 
     def _read(self, tree: ProcessTree) -> None:
         info, pattern = self._setup.rank_info, self._setup.resolved.config.watch.step_pattern
         steps = StepReader(pattern) if pattern else None
+        echo = _Echo(self._report)
         with tree.output as stream:
             for data in whole_lines(stream, self._redactor):
-                lines = self._log.add(data)
-                if info.rank == 0 or info.world_size <= _MOST_RANKS_ECHOED:
-                    self._report(Output(lines))
+                self._log.add(data)
+                lines = _shown_lines(data)
+                self._last_lines.extend(line[:1000] for line in lines[-_LAST_LINES:])
+                if lines and (info.rank == 0 or info.world_size <= _MOST_RANKS_ECHOED):
+                    echo.send(lines)
                 if steps is not None and not self._has_joined():
                     for seen in steps.read(lines):
                         if failure := _missed_checkpoint(seen.step, self._setup.spec.marked_step):
@@ -166,6 +150,7 @@ class OutputReader:
                         self._report(seen)
                 if any(_JAX_CAUGHT_SIGTERM in line for line in lines):
                     self._report(Preempted("was sent SIGTERM"))
+        echo.note_left_out()
 
 
 def _missed_checkpoint(step: int, marked_step: int | None) -> Failed | None:
