@@ -146,6 +146,8 @@ class LocalStore(Store):
             try:
                 return call(path, watch)
             except OSError as error:
+                if not watch.abandoned:
+                    watch.moved()  # The mount's own wait, or a long transfer, is not taken from the retries.
                 fix = _FIXES.get(error.errno or 0, "Check the disk and its mount.")
                 message = f"Cannot {verb} {path}: {error.strerror or error}. {fix}"
                 raise StorageError(message, passing=error.errno in _PASSING) from None
