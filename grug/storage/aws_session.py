@@ -6,8 +6,10 @@ together again in botocore's own order.
 
 import functools
 import os
+import random
 import subprocess
 from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import botocore.session
@@ -64,7 +66,7 @@ class Session(botocore.session.Session):
             "ec2_metadata_v1_disabled": setting("ec2_metadata_v1_disabled"),
         }
         instance = credentials.InstanceMetadataProvider(
-            utils.InstanceMetadataFetcher(
+            _InstanceRole(
                 setting("metadata_service_timeout"), setting("metadata_service_num_attempts"), env=env, config=metadata
             )
         )
@@ -83,11 +85,24 @@ class Session(botocore.session.Session):
         )
 
 
+class _InstanceRole(utils.InstanceMetadataFetcher):
+    def _evaluate_expiration(self, credentials: dict[str, Any]) -> None:
+        """As botocore's, but without a draw from the global generator of `random`, which the trainer may use.
+
+        While the metadata service cannot renew a role's credentials, AWS honours them past their expiry.
+        """
+        if expiry := credentials.get("expiry_time"):
+            # botocore asks again from 15 minutes before the expiry.
+            soonest = datetime.now(UTC) + timedelta(minutes=15 + random.SystemRandom().uniform(2, 10))
+            credentials["expiry_time"] = max(utils.parse_timestamp(expiry), soonest).isoformat()
+
+
 class _ProfileProviders(credentials.ProfileProviderBuilder):
     """The sources of credentials that a profile can name. Two of them depend on the environment."""
 
     def __init__(self, session: Session, env: Mapping[str, str]) -> None:
-        super().__init__(session, cache={})
+        tokens = os.path.join(env.get("HOME") or os.path.expanduser("~"), ".aws/sso/cache")
+        super().__init__(session, cache={}, sso_token_cache=utils.JSONFileCache(tokens))
         self._owner = session
         self._env = env
 

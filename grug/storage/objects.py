@@ -16,7 +16,8 @@ from grug.storage.streams import Download, Response, Upload
 
 # The most names that either service lists in one request.
 PAGE_KEYS = 1000
-_DELETES_AT_ONCE = 16
+# With the listing, these fit the ten connections that Google's client keeps.
+_DELETES_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Bucket(ABC):
     url: str
     # The most objects that one request deletes.
     batch: int
+    # Whether some of its servers have real folders, as SeaweedFS does, and go on listing empty ones.
+    keeps_folders = False
 
     @abstractmethod
     def connect(self) -> Any:
@@ -91,21 +94,18 @@ class _Connection:
 
     def client(self) -> Any:
         pid = os.getpid()
-        lock = self._locks.setdefault(pid, threading.Lock())
         # Threads share one look-up of credentials, but one that hangs must not keep the next from being made.
-        if not lock.acquire(timeout=retry.STALL_SECONDS / 2):
-            return self._clients.setdefault(pid, self._connect())
+        while not (lock := self._locks.setdefault(pid, threading.Lock())).acquire(timeout=retry.STALL_SECONDS / 2):
+            if self._locks[pid] is lock:
+                self._locks[pid] = threading.Lock()
         try:
+            # The client is put back only if its credentials are good, so a failure leads to a whole new look-up.
             client = self._clients.pop(pid, None) or self._bucket.connect()
             self._bucket.refresh(client)
             self._clients[pid] = client
             return client
         finally:
             lock.release()
-
-    def _connect(self) -> Any:
-        self._locks[os.getpid()] = threading.Lock()
-        return self._bucket.connect()
 
     def forget(self) -> None:
         self._clients.pop(os.getpid(), None)
@@ -170,10 +170,10 @@ class ObjectStore(Store):
         def contents() -> Iterator[Callable[[Watch], None]]:
             for names in self._pages(key, root):
                 yield from batches(names)
-                folders.update(name.rpartition("/")[0] + "/" for name in names if "/" in name)
+                if self._bucket.keeps_folders:
+                    folders.update(name.rpartition("/")[0] + "/" for name in names if "/" in name)
 
         self._policy.run_all(contents(), _DELETES_AT_ONCE)
-        # Servers with real folders, such as SeaweedFS, go on listing empty ones.
         nested = {name[: end + 1] for name in folders for end in range(len(name)) if name[end] == "/"}
         deepest_first = sorted((name for name in nested if name.startswith(root)), reverse=True)
         for request in batches(deepest_first + ([self._name(key)] if root else [])):

@@ -39,6 +39,11 @@ _TICK_SECONDS = 0.25
 _JITTER = random.SystemRandom()
 
 
+def is_busy(status: int) -> bool:
+    """Whether an HTTP status is passing. 501 says that a server lacks a feature, which lasts."""
+    return status in (408, 429) or (status >= 500 and status != 501)
+
+
 class Watch:
     """Watches one try of a request, and gives it up if it stalls.
 

@@ -4,6 +4,7 @@ It uses botocore directly: s3fs reports a missing bucket as a missing file and s
 on botocore's, so neither absence nor the time to fail would be certain.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,17 +15,17 @@ from urllib3.exceptions import HTTPError
 
 from grug.storage.aws_session import Session
 from grug.storage.objects import Bucket, Fault, ObjectStore, Page
-from grug.storage.retry import LONGEST_STALL_SECONDS, PATIENCE_SECONDS, STALL_SECONDS
+from grug.storage.retry import LONGEST_STALL_SECONDS, PATIENCE_SECONDS, STALL_SECONDS, is_busy
 from grug.storage.streams import Response, Upload
 
 _NETWORK_ERRORS = (
     *(exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError),
-    *(parsers.ResponseParserError, HTTPError, OSError),
+    *(parsers.ResponseParserError, HTTPError, ConnectionError, TimeoutError),
 )
 _LOOK_UP_ERRORS = (
-    exceptions.NoCredentialsError,
-    exceptions.CredentialRetrievalError,
-    exceptions.MetadataRetrievalError,
+    *(exceptions.NoCredentialsError, exceptions.CredentialRetrievalError, exceptions.MetadataRetrievalError),
+    # From a file that holds a token, or a program that gives credentials.
+    OSError,
 )
 _BUSY_CODES = {
     *("SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded", "TooManyRequests"),
@@ -32,6 +33,8 @@ _BUSY_CODES = {
     *("RequestTimeout", "IncompleteBody", "BadDigest", "ConditionalRequestConflict", "OperationAborted"),
 }
 _EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
+_PATH_STYLE_CODES = {"PathStyleRequestNotAllowed", "PathStyleDomainForbidden", "SecondLevelDomainForbidden"}
+_USE_VIRTUAL_HOSTS = "Run `aws configure set s3.addressing_style virtual`, or set it in AWS_CONFIG_FILE, on every node."
 _CHECK_CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and the bucket's policy."
 _CHECK_NETWORK = "Check the network, the service and AWS_ENDPOINT_URL, then try again."
 
@@ -51,6 +54,7 @@ class _S3Bucket(Bucket):
     """`put_new` relies on S3's conditional writes."""
 
     batch = 1000
+    keeps_folders = True
 
     def __init__(self, name: str, env: Mapping[str, str]) -> None:
         self.url = f"s3://{name}"
@@ -133,19 +137,24 @@ class _S3Bucket(Bucket):
             raise exceptions.ClientError({"Error": refusals[0]}, "DeleteObjects")
 
     def explain(self, error: Exception) -> Fault | None:
-        if not isinstance(error, (exceptions.BotoCoreError, exceptions.ClientError, ValueError, *_NETWORK_ERRORS)):
-            return None
-        cause, code, status = getattr(error, "strerror", None) or str(error), _code(error), _status(error)
+        cause, code, status = str(error), _code(error), _status(error)
+        if "CERTIFICATE_VERIFY_FAILED" in cause:
+            return Fault(cause, "Check AWS_ENDPOINT_URL, or name the site's certificates in AWS_CA_BUNDLE.", False)
+        if is_busy(status) or code in _BUSY_CODES or isinstance(error, _NETWORK_ERRORS):
+            return Fault(getattr(error, "strerror", None) or cause, _CHECK_NETWORK, passing=True)
         if isinstance(error, _LOOK_UP_ERRORS) or code in _EXPIRED_CODES:
             return Fault(cause, _CHECK_CREDENTIALS, passing=True, stale=True)
-        if isinstance(error, exceptions.SSLError) and "CERTIFICATE_VERIFY_FAILED" in cause:
-            return Fault(cause, "Check AWS_ENDPOINT_URL, or name the site's certificates in AWS_CA_BUNDLE.", False)
-        busy = status in (408, 429) or (status >= 500 and status != 501) or code in _BUSY_CODES
-        if busy or isinstance(error, _NETWORK_ERRORS):
-            return Fault(cause, _CHECK_NETWORK, passing=True)
+        if not isinstance(error, exceptions.BotoCoreError | exceptions.ClientError | ValueError):
+            return None
         if code == "NoSuchBucket":
             return Fault(cause, "Create the bucket, or correct its name.", passing=False)
-        if status in (401, 403) or code == "AccessDenied" or "Credential" in type(error).__name__:
+        if code in _PATH_STYLE_CODES:
+            return Fault(cause, _USE_VIRTUAL_HOSTS, passing=False)
+        if (
+            status in (401, 403)
+            or code == "AccessDenied"
+            or re.search("Credential|Token|Profile", type(error).__name__)
+        ):
             # A key that has been replaced is found by the next request.
             return Fault(cause, _CHECK_CREDENTIALS, passing=False, stale=code != "AccessDenied")
         return Fault(cause, "Check the AWS_* variables, and that the server supports S3's conditional writes.", False)

@@ -42,6 +42,7 @@ class Fault:
     times: int | None
     status: int | None = None
     body: bytes = b""
+    kind: str = ""
     stalls: bool = False
     # The answer is passed on up to this many bytes. Then the connection is cut, or it goes on at `rate`.
     answer_bytes: int | None = None
@@ -96,11 +97,13 @@ class Proxy:
         times: int | None = None,
         code: str = "",
         body: str = "",
+        kind: str = "",
     ) -> Fault:
-        """Answer in the server's place: with `body`, or else with an error in S3's form."""
+        """Answer in the server's place: with `body` of the content type `kind`, or else with an error in S3's form."""
         code = code or _CODES.get(status, "Error")
         body = body or f"<Error><Code>{code}</Code><Message>{code} from the test's proxy</Message></Error>"
-        return self._add(Fault(self._changed, method, path, times, status=status, body=body.encode()))
+        kind = kind or ("application/json" if body.startswith("{") else "text/xml")
+        return self._add(Fault(self._changed, method, path, times, status=status, body=body.encode(), kind=kind))
 
     def stall(self, method: str = ".*", path: str = "", *, times: int | None = 1) -> Fault:
         """Neither pass a request on nor answer it."""
@@ -209,7 +212,8 @@ class Proxy:
                 client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
             for _ in _body(stream, headers):
                 pass
-            head = f"HTTP/1.1 {fault.status} Fault\r\nContent-Length: {len(fault.body)}\r\n\r\n"
+            head = f"HTTP/1.1 {fault.status} Fault\r\nContent-Type: {fault.kind}\r\n"
+            head += f"Content-Length: {len(fault.body)}\r\n\r\n"
             client.sendall(head.encode() + (b"" if method == "HEAD" else fault.body))
             return True
         server.sendall(b"".join(lines) + b"\r\n")

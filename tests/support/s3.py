@@ -20,6 +20,8 @@ from support.proxy import Proxy
 
 _ACCESS_KEY, _SECRET_KEY = "grug-test", "grug-test-dummy"
 _START_SECONDS = 90
+# The server also takes BUCKET.DOMAIN as a host. No resolver knows the name, so such requests go through a proxy.
+DOMAIN = "s3.test"
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ def running_server(folder: Path) -> Iterator[S3]:
         "volume.minFreeSpace": "0",
         "s3": "true",
         "s3.ip.bind": "127.0.0.1",
+        "s3.domainName": DOMAIN,
         "s3.port.iceberg": 0,
         "s3.config": folder / "s3.json",
     }
