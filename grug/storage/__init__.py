@@ -22,7 +22,7 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 def open_store(url: str, env: Mapping[str, str] | None = None) -> Store:
     """Return the store at a path or URL. Nothing is created or contacted.
 
-    `env` stands in for `os.environ` as the source of credentials, endpoints and proxies.
+    `env` stands in for `os.environ` as the source of credentials and endpoints, and of S3's proxies.
     """
     if not url or "\0" in url:
         raise ConfigError(f"{url!r} is not a directory. Give a local path, s3://BUCKET/PATH or gs://BUCKET/PATH.")

@@ -1,135 +1,187 @@
-"""A store on Google Cloud Storage, written from gcsfs's documentation. It is untested against the real service."""
+"""A store on Google Cloud Storage, through the public interface of google-cloud-storage.
 
-import io
-import threading
-from collections.abc import Callable, Mapping
+The client lists, deletes and opens uploads. An object's bytes go by a plain PUT to the upload's address, and come by a
+plain GET. The client's own transfers copy what they send, do not show whether it moves, and draw from the global
+generator of `random`, which the trainer may use. So do its batches, but no worker deletes.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import quote
 
-import gcsfs
-from fsspec.asyn import sync
+import requests
+from google.api_core import exceptions
+from google.auth.exceptions import GoogleAuthError, InvalidOperation, TransportError
+from google.auth.transport.requests import AuthorizedSession
+from google.cloud import storage
+from requests.adapters import HTTPAdapter
+from urllib3.exceptions import HTTPError
 
-from grug.errors import StorageError
-from grug.storage.base import Pieces, Source, Store, T
+from grug.storage.google_credentials import Login, LookUpError
+from grug.storage.objects import Bucket, Fault, ObjectStore, Page
+from grug.storage.retry import LONGEST_STALL_SECONDS, PATIENCE_SECONDS, STALL_SECONDS, is_busy
+from grug.storage.streams import Response, Upload
 
-# gcsfs retries for minutes, so each call gets a deadline: this long, plus the time to move its bytes slowly.
-PATIENCE_SECONDS = 20.0
-_SLOWEST_BYTES_PER_SECOND = 1 << 20
-_RANGE_BYTES = 8 << 20
+_TIMEOUT = (STALL_SECONDS, LONGEST_STALL_SECONDS)
+_ONCE: dict[str, Any] = {"retry": None, "timeout": _TIMEOUT}
+_CHECK_CREDENTIALS = "Check GOOGLE_APPLICATION_CREDENTIALS or the node's service account, and the bucket's policy."
+_CHECK_NETWORK = "Check the network, the service and STORAGE_EMULATOR_HOST, then try again."
 
 
-class GcsStore(Store):
-    """Objects under a prefix of a bucket. It calls gcsfs's coroutines, so that each call can have a deadline."""
-
+class GcsStore(ObjectStore):
     def __init__(self, bucket: str, prefix: str, env: Mapping[str, str]) -> None:
-        super().__init__(f"gs://{bucket}/{prefix}".rstrip("/"), PATIENCE_SECONDS)
-        self._bucket = bucket
-        self._lock = threading.Lock()
-        self._files: Any = None
+        super().__init__(_GcsBucket(bucket, env), prefix, PATIENCE_SECONDS)
 
-    def read(self, key: str) -> bytes | None:
-        try:
-            return self._call("read", key, "_cat_file", self.path(key), expect=FileNotFoundError)
-        except FileNotFoundError:
-            self._page(key, maxResults=1)  # A missing bucket looks the same, and fails here.
+
+class _Client(storage.Client):
+    def __init__(self, login: Login, endpoint: str | None) -> None:
+        super().__init__(project=None, credentials=login.credentials, client_options={"api_endpoint": endpoint})
+        self.login = login
+        self.transfers = AuthorizedSession(login.credentials, refresh_status_codes=())
+        for scheme in ("http://", "https://"):
+            self.transfers.mount(scheme, HTTPAdapter(pool_maxsize=64))
+
+    def get_bucket(self, *arguments: Any, **options: Any) -> Any:
+        """The client calls this to label its traces, in a thread and with retries of its own. A refusal ends that."""
+        raise exceptions.Forbidden("grug does not read a bucket's settings")
+
+
+class _Batch(storage.Batch):
+    """Keeps the answer to each request, which `with` would drop."""
+
+    def finish(self, raise_exception: bool = True) -> Any:
+        self.answers = super().finish(raise_exception=False)
+
+
+class _Body:
+    """`requests` sends an iterable in the blocks that it yields, and a file in much smaller ones."""
+
+    def __init__(self, upload: Upload) -> None:
+        self._upload = upload
+
+    def __len__(self) -> int:
+        return self._upload.size
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(lambda: self._upload.read(self._upload.size), b"")
+
+
+class _GcsBucket(Bucket):
+    batch = 100
+
+    def __init__(self, name: str, env: Mapping[str, str]) -> None:
+        self.url = f"gs://{name}"
+        self._name = name
+        self._env = env
+        self._no_login = ""
+
+    def connect(self) -> _Client:
+        emulator = self._env.get("STORAGE_EMULATOR_HOST", "").removesuffix("/")
+        if emulator and "://" not in emulator:
+            emulator = f"http://{emulator}"
+        login = Login(self._env, emulated=emulator.startswith("http://"))
+        self._no_login = login.failure
+        return _Client(login, emulator or None)
+
+    def refresh(self, client: _Client) -> None:
+        client.login.refresh()
+
+    def get(self, client: _Client, name: str, span: tuple[int, int] | None) -> Response | None:
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={span[0]}-{span[1]}"} if span else {})
+        url = f"{client.api_endpoint}/download/storage/v1{client.bucket(self._name).blob(name).path}?alt=media"
+        answer = client.transfers.get(url, headers=headers, stream=True, timeout=_TIMEOUT)
+        if answer.status_code == 404:
+            if "No such object" not in answer.text:
+                # The bucket may be what is missing. Then this fails.
+                self.page(client, name, shallow=False, after="", token=None, limit=1)
             return None
+        if answer.status_code == 416:
+            answer.close()
+            return Response.of(b"")
+        if answer.status_code >= 300:
+            raise exceptions.from_http_response(answer)
+        if "Content-Length" not in answer.headers:
+            return Response.of(answer.content)
+        return Response(int(answer.headers["Content-Length"]), answer.raw.read, answer.close)
 
-    def read_range(self, key: str, start: int, end: int) -> bytes | None:
-        data = self.read(key)
-        return None if data is None else data[start:end]
+    def put(self, client: _Client, name: str, body: Upload, metadata: Any = None, **conditions: Any) -> None:
+        blob = client.bucket(self._name).blob(name)
+        if metadata:
+            blob.metadata = metadata
+        url = blob.create_resumable_upload_session(size=body.size, checksum=None, **conditions, **_ONCE)
+        answer = client.transfers.put(url, _Body(body) if body.size else b"", timeout=_TIMEOUT)
+        if answer.status_code in (308, 404, 410):
+            raise ConnectionError(f"the service dropped the upload (HTTP {answer.status_code})")
+        if answer.status_code >= 300:
+            raise exceptions.from_http_response(answer)
 
-    def write(self, key: str, data: bytes) -> None:
-        self._call("write", key, "_pipe_file", self.path(key), data, size=len(data))
-
-    def create(self, key: str, data: bytes) -> bool:
+    def put_new(self, client: _Client, name: str, body: Upload, creator: str) -> bool:
         try:
-            self._call("create", key, "_pipe_file", self.path(key), data, mode="create", expect=FileExistsError)
-        except FileExistsError:
+            self.put(client, name, body, {"creator": creator}, if_generation_match=0)
+        except exceptions.PreconditionFailed:
             return False
         return True
 
-    def exists(self, key: str) -> bool:
-        return self._size(key) is not None or bool(self._page(key, prefix=self._folder(key), maxResults=1).get("items"))
+    def creator(self, client: _Client, name: str) -> str | None:
+        blob = client.bucket(self._name).get_blob(name, **_ONCE)
+        return blob and (blob.metadata or {}).get("creator")
 
-    def delete(self, key: str) -> None:
-        names = self._names(key) + ([self._name(key)] if self._size(key) is not None else [])
-        for name in names:
-            try:
-                address = f"b/{self._bucket}/o/{quote(name, safe='')}"
-                self._call("delete", key, "_call", "DELETE", address, expect=FileNotFoundError)
-            except FileNotFoundError:
-                continue
+    def page(self, client: _Client, prefix: str, *, shallow: bool, after: str, token: str | None, limit: int) -> Page:
+        listing = client.list_blobs(
+            self._name,
+            prefix=prefix,
+            delimiter="/" if shallow else None,
+            start_offset=after or None,
+            page_token=token,
+            page_size=limit,
+            fields="items(name),prefixes,nextPageToken",
+            **_ONCE,
+        )
+        page = next(listing.pages)
+        return Page([*(blob.name for blob in page), *page.prefixes], listing.next_page_token)
 
-    def upload(self, key: str, size: int, pieces: Pieces) -> None:
-        joined = io.BytesIO()
-        for piece in pieces():
-            joined.write(piece)
-        self.write(key, joined.getvalue())
-
-    def download(self, key: str, consume: Callable[[Source, int], T]) -> T | None:
-        def fetch(start: int, end: int) -> bytes:
-            return self._call("read", key, "_cat_file", self.path(key), start=start, end=end, size=end - start)
-
-        size = self._size(key)
-        return None if size is None else consume(_Ranges(fetch, size), size)
-
-    def _name(self, key: str) -> str:
-        return self.path(key).removeprefix(f"gs://{self._bucket}").removeprefix("/")
-
-    def _folder(self, key: str) -> str:
-        return f"{self._name(key)}/".removeprefix("/")
-
-    def _size(self, key: str) -> int | None:
-        items = self._page(key, prefix=self._name(key), maxResults=1).get("items", ())
-        return next((int(item["size"]) for item in items if item["name"] == self._name(key)), None)
-
-    def _names(self, key: str, **options: Any) -> list[str]:
-        names: list[str] = []
-        while True:
-            page = self._page(key, prefix=self._folder(key), **options)
-            names += [item["name"] for item in page.get("items", ())] + page.get("prefixes", [])
-            if "nextPageToken" not in page:
-                return names
-            options["pageToken"] = page["nextPageToken"]
-
-    def _page(self, key: str, **options: Any) -> Any:
-        return self._call("list", key, "_call", "GET", "b/{}/o", self._bucket, json_out=True, **options)
-
-    def _call(self, verb: str, key: str, method: str, *args: Any, size: int = 0, expect: Any = (), **named: Any) -> Any:
-        path = self.path(key)
+    def remove(self, client: _Client, names: list[str]) -> None:
+        bucket = client.bucket(self._name)
         try:
-            with self._lock:
-                if self._files is None:
-                    self._files = gcsfs.core.GCSFileSystem(cache_timeout=0, skip_instance_cache=True)
-            timeout = PATIENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
-            return sync(self._files.loop, getattr(self._files, method), *args, timeout=timeout, **named)
-        except expect:
-            raise
-        except Exception as error:  # gcsfs passes on the errors of aiohttp, requests and google-auth.
-            raise StorageError(
-                f"Cannot {verb} {path}: {type(error).__name__} {error}. "
-                "Check the network, the bucket's name and GOOGLE_APPLICATION_CREDENTIALS."
-            ) from None
+            with _Batch(client) as batch:
+                for name in names:
+                    bucket.delete_blob(name, **_ONCE)
+        except ValueError as error:
+            raise ConnectionError(f"the answer to a batch is incomplete: {error}") from None
+        answers = zip(names, batch.answers, strict=True)
+        if failed := {name: answer for name, answer in answers if not answer.ok and answer.status_code != 404}:
+            names[:] = failed
+            raise exceptions.from_http_response(min(failed.values(), key=lambda answer: is_busy(answer.status_code)))
 
-    def list(self, prefix: str, after: str = "") -> list[str]:
-        names = self._names(prefix, delimiter="/")
-        found = {name.removeprefix(self._folder(prefix)).removesuffix("/") for name in names}
-        return sorted(name for name in found if name > after)
+    def explain(self, error: Exception) -> Fault | None:
+        status = int(error.code or 0) if isinstance(error, exceptions.GoogleAPICallError) else 0
+        cause = f"HTTP {status}: {_reason(error)}" if status else getattr(error, "strerror", None) or str(error)
+        # Whoever has an upload's address can write to it.
+        cause = re.sub(r"upload_id=[\w-]+", "upload_id=<secret>", cause)
+        # After a 401 the client tries to renew its credentials, which is invalid if it has none.
+        if isinstance(error, InvalidOperation) or (self._no_login and status in (401, 403)):
+            cause = f"no credentials were found ({self._no_login or 'NO_GCE_CHECK or STORAGE_EMULATOR_HOST is set'})"
+            return Fault(cause, _CHECK_CREDENTIALS, passing=bool(self._no_login), stale=True)
+        # 401 is the answer to a token that has expired.
+        if isinstance(error, LookUpError) or status == 401:
+            return Fault(cause, _CHECK_CREDENTIALS, passing=True, stale=True)
+        if isinstance(error, GoogleAuthError):
+            passing = error.retryable or any(isinstance(each, TransportError) for each in (error, error.__cause__))
+            return Fault(str(error.args[0] if error.args else error), _CHECK_CREDENTIALS, passing, stale=True)
+        if is_busy(status):
+            return Fault(cause, _CHECK_NETWORK, passing=True)
+        if status or isinstance(error, ValueError):
+            fixes = {403: _CHECK_CREDENTIALS, 404: "Create the bucket, or correct its name."}
+            return Fault(cause, fixes.get(status, "Check the bucket's name, and STORAGE_EMULATOR_HOST."), passing=False)
+        if "CERTIFICATE_VERIFY_FAILED" in cause:
+            return Fault(cause, "Name the site's certificates in REQUESTS_CA_BUNDLE.", passing=False)
+        return Fault(cause, _CHECK_NETWORK, passing=True) if isinstance(error, OSError | HTTPError) else None
 
 
-class _Ranges:
-    """A `Source` that fetches an object one byte range at a time."""
-
-    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch = fetch
-        self._size = size
-        self._fetched = 0
-        self._ready = io.BytesIO()
-
-    def readinto(self, buffer: memoryview, /) -> int:
-        count = self._ready.readinto(buffer)
-        if count or self._fetched == self._size:
-            return count
-        start, self._fetched = self._fetched, min(self._fetched + _RANGE_BYTES, self._size)
-        self._ready = io.BytesIO(self._fetch(start, self._fetched))
-        return self._ready.readinto(buffer)
+def _reason(error: Any) -> str:
+    """The service explains itself in JSON, but not for downloads, and neither does a proxy."""
+    answer: requests.Response = error.response
+    try:
+        return answer.json()["error"]["message"]
+    except (ValueError, LookupError, TypeError):
+        return " ".join(answer.text.split())[:300] or answer.reason

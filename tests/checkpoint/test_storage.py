@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support.cluster import Node, RayCluster
 from support.counting import allow, contents, counted_to, filled, kept
+from support.gcs import gcs  # noqa: F401
 from support.harness import LOCAL, eventually
 
 from grug.storage import open_store
@@ -43,6 +44,27 @@ def test_a_submitted_run_lives_on_s3_with_credentials_only_from_the_shell(
     assert [int(name.split("-")[1]) for name in store.list("checkpoints")] == [8, 9]
     secret = bucket.env["AWS_SECRET_ACCESS_KEY"].encode()
     assert [key for key, data in contents(store).items() if secret in (data or b"")] == []
+
+
+def test_a_run_on_gcs_that_is_killed_within_a_save_resumes_from_the_one_before(cli, gcs, counter):  # noqa: F811
+    cli.run_dir = gcs.url
+    cli.env = {name: value for name, value in cli.env.items() if not name.startswith(("GOOGLE_", "GCE_"))} | gcs.env
+    words = [LOCAL, "run.steps=8", "checkpoint.every_steps=2", "checkpoint.keep_last=2", *counter]
+    allow(cli, 2)
+    run = cli.launch(*words)
+    run.expect("saved step 2")
+    with gcs.proxy.stall("PUT", r"step-0*4.*/commit\.json", times=None) as commit:
+        allow(cli, 4)
+        commit.wait()
+        run.process.kill()
+        eventually(lambda: not cli.survivors(), "the workers to end")
+    assert (cli.saved_steps(), len(open_store(gcs.url).list("checkpoints"))) == ([2], 2)
+
+    allow(cli, 8)
+    assert "resumed from step 2" in cli.run(*words)
+    assert cli.losses() == counted_to(8)
+    assert [int(name.split("-")[1]) for name in open_store(gcs.url).list("checkpoints")] == [6, 8]
+    assert "rank 1 is training" in cli("logs", cli.run_dir, "--rank", "1")
 
 
 def test_a_save_that_meets_an_outage_costs_nothing_and_is_retried_as_permanent(cli, bucket, counter):
@@ -112,7 +134,7 @@ def test_another_scheme_exits_2(cli):
     assert not list(cli.folder.glob("hdfs*"))
 
 
-@pytest.mark.parametrize(("scheme", "package", "extra"), [("s3", "botocore", "s3"), ("gs", "gcsfs", "gcs")])
+@pytest.mark.parametrize(("scheme", "package", "extra"), [("s3", "botocore", "s3"), ("gs", "google.auth", "gcs")])
 def test_a_missing_storage_package_names_the_extra(cli, scheme, package, extra):
     cli.program = [cli.program[0], "-P", PROGRAMS / "grug_without_package.py", package]
     cli.run_dir = f"{scheme}://bucket/run"

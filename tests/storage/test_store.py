@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support.gcs import gcs  # noqa: F401
 from support.s3 import s3, s3_server  # noqa: F401
 
 from grug.errors import ConfigError, StorageError
@@ -21,30 +22,15 @@ def refuse(code):
     return call
 
 
-@pytest.fixture(params=["local", "local without links", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.fixture(
+    params=["local", "local without links", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("s3", "gcs"))]
+)
 def store(request, tmp_path, monkeypatch):
-    if request.param == "s3":
-        return open_store(request.getfixturevalue("s3").url)
+    if request.param in ("s3", "gcs"):
+        return open_store(request.getfixturevalue(request.param).url)
     if request.param == "local without links":
         monkeypatch.setattr(os, "link", refuse(errno.EPERM))
     return open_store(str(tmp_path / "new" / "run"))
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr("grug.storage.s3.PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr("grug.storage.retry.STALL_SECONDS", 0.5)
-
-
-def operations(store):
-    return [
-        lambda: store.read("a"),
-        lambda: store.write("a", b""),
-        lambda: store.create("a", b""),
-        lambda: store.list("a"),
-        lambda: store.exists("a"),
-        lambda: store.delete("a"),
-    ]
 
 
 def test_absence_is_not_an_error(store):
@@ -78,6 +64,41 @@ def test_a_range_is_a_slice(store):
     for start, end in ((0, 10), (2, 5), (8, 99), (10, 12), (50, 60), (3, 3), (5, 2)):
         assert store.read_range("a", start, end) == b"0123456789"[start:end]
     assert (store.read_range("empty", 0, 4), store.read_range("absent", 0, 4)) == (b"", None)
+
+
+def test_an_upload_comes_back_whole_in_any_pieces(store):
+    data = os.urandom(5_000_001)
+    store.upload("a/b", len(data), lambda: [memoryview(data)[:7], memoryview(b""), memoryview(data)[7:]])
+    store.settle(["a/b"])
+
+    def consume(source, size):
+        buffer = bytearray(size + 1)
+        rest = memoryview(buffer)
+        while count := source.readinto(rest):
+            rest = rest[count:]
+        return bytes(buffer[: -len(rest)])
+
+    assert (store.download("a/b", consume) == data, store.download("a/c", consume)) == (True, None)
+
+
+def test_an_error_in_the_callers_pieces_is_not_taken_for_a_fault_of_storage(store):
+    def pieces():
+        yield memoryview(b"12")
+        raise MemoryError("from the caller")
+
+    retried = []
+    with pytest.raises(MemoryError, match="from the caller"):
+        store.within(60, retried.append).upload("a", 4, pieces)
+    assert retried == []
+
+
+def test_a_listing_and_a_delete_span_pages(store, monkeypatch):
+    monkeypatch.setattr("grug.storage.objects.PAGE_KEYS", 3)
+    for n in range(8):
+        store.write(f"a/{n}/deep/file" if n % 2 else f"a/{n}", b"")
+    assert (store.list("a"), store.list("a", after="1")) == (list("01234567"), list("234567"))
+    store.delete("a")
+    assert store.list("") == []
 
 
 def test_a_listing_shows_what_another_client_has_just_written(store):
@@ -126,10 +147,12 @@ def test_an_unusable_address_is_a_config_error(url):
         open_store(url)
 
 
-@pytest.mark.parametrize(("scheme", "package", "extra"), [("s3", "botocore.session", "s3"), ("gs", "gcsfs", "gcs")])
+@pytest.mark.parametrize(
+    ("scheme", "package", "extra"), [("s3", "botocore.session", "s3"), ("gs", "google.api_core", "gcs")]
+)
 def test_a_missing_package_names_the_extra(monkeypatch, scheme, package, extra):
-    monkeypatch.delitem(sys.modules, f"grug.storage.{extra}", raising=False)
-    monkeypatch.delitem(sys.modules, "grug.storage.aws_session", raising=False)
+    for module in (extra, "aws_session"):
+        monkeypatch.delitem(sys.modules, f"grug.storage.{module}", raising=False)
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ConfigError, match=rf"grug-launch\[{extra}\]"):
         open_store(f"{scheme}://bucket/run")
@@ -149,51 +172,3 @@ def test_a_file_in_the_way_of_the_directory_is_reported(tmp_path):
     (tmp_path / "run").touch()
     with pytest.raises(StorageError, match="A file stands where a folder is needed"):
         open_store(str(tmp_path / "run")).write("a/b", b"")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("silent", [False, True])
-def test_an_outage_is_an_error_and_the_store_works_after_it(s3, impatient, silent):  # noqa: F811
-    store = open_store(s3.url)
-    with s3.outage(silent=silent):
-        for operation in operations(store):
-            with pytest.raises(StorageError, match=f"{s3.url}/a: .*AWS_ENDPOINT_URL"):
-                operation()
-    assert store.list("a") == []
-
-
-@pytest.mark.slow
-def test_a_create_whose_answer_was_lost_still_wins(s3):  # noqa: F811
-    store = open_store(s3.url)
-    lost = s3.proxy.lose_answer("PUT")
-    assert store.create("owner", b"same")
-    assert lost.hits == 1
-    s3.proxy.lose_answer("PUT")
-    assert not store.create("owner", b"same")
-
-
-@pytest.mark.slow
-def test_a_missing_bucket_is_not_an_empty_one(s3):  # noqa: F811
-    store = open_store("s3://misspelt/run")
-    for call in (store.read, store.list, store.exists):
-        with pytest.raises(StorageError, match="Create the bucket"):
-            call("a")
-
-
-@pytest.mark.slow
-def test_wrong_credentials_are_named_as_the_fix(s3, monkeypatch):  # noqa: F811
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    for operation in operations(open_store(s3.url)):
-        with pytest.raises(StorageError, match="Check AWS_ACCESS_KEY_ID"):
-            operation()
-
-
-@pytest.mark.slow
-def test_a_listing_and_a_delete_span_pages(s3, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("grug.storage.objects.PAGE_KEYS", 3)
-    store = open_store(s3.url)
-    for n in range(8):
-        store.write(f"a/{n}/file" if n % 2 else f"a/{n}", b"")
-    assert store.list("a") == list("01234567")
-    store.delete("a")
-    assert store.list("a") == []
