@@ -242,6 +242,11 @@ class ObjectStore(Store):
 
         return request
 
+    def walk(self, prefix: str) -> Iterator[str]:
+        """The keys of all objects under a prefix, however deep, relative to it."""
+        folder = self._folder(prefix)
+        return (name.removeprefix(folder) for page in self._pages(prefix, folder) for name in page)
+
     def list(self, prefix: str, after: str = "") -> list[str]:
         folder = self._folder(prefix)
         pages = self._pages(prefix, folder, shallow=True, after=after and folder + after)
