@@ -10,7 +10,7 @@ import pytest
 from support.harness import ROOT
 
 import grug
-from grug.checkpoint.watcher import find_markers
+from grug.checkpoint.markers import MarkerGlob
 from grug.planning.plan import RankInfo, materialize
 from grug.planning.unused import unused_settings
 
@@ -86,7 +86,7 @@ def test_the_watch_follows_training_steps_and_committed_checkpoints(tmp_path):
     for name in ("20/commit_success.txt", "40.orbax-checkpoint-tmp/commit_success.txt", "60/items/commit_success.txt"):
         (folder / name).parent.mkdir(parents=True)
         (folder / name).touch()
-    assert list(find_markers(watch.checkpoints.replace("{grug.run_dir}", str(tmp_path)))) == [20]
+    assert list(MarkerGlob(watch.checkpoints.replace("{grug.run_dir}", str(tmp_path)), {}).find()) == [20]
 
 
 @pytest.mark.parametrize(

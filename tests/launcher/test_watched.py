@@ -10,7 +10,7 @@ import pytest
 from support.harness import ALONE, LOCAL, eventually, program
 
 import grug
-from grug.checkpoint.watcher import step_of
+from grug.checkpoint.markers import step_of
 from grug.supervisor.steps import StepReader
 
 WATCH = [r"watch.step_pattern=step (?P<step>\d+) loss=(?P<loss>\S+)", "watch.checkpoints={grug.run_dir}/v2-*/DONE"]
