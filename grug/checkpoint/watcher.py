@@ -1,7 +1,6 @@
 """The checkpoints of someone else's trainer, known by their commit markers. grug only ever looks at them."""
 
 import glob
-import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +9,7 @@ from grug.checkpoint.markers import MarkerGlob
 from grug.config.env import placeholders
 from grug.config.resolved import Resolved
 from grug.errors import StorageError
+from grug.rundir.stored_config import storage_env
 from grug.storage.retry import PATIENCE_SECONDS, Policy
 
 _LOCAL_SECONDS, _REMOTE_SECONDS = 0.5, 10.0
@@ -36,7 +36,7 @@ class CheckpointWatcher:
         self._closed = threading.Event()
         self.markers: dict[int, str] = {}
         if pattern and run.command:
-            self._glob = MarkerGlob(placeholders.expand(pattern, literal), os.environ)
+            self._glob = MarkerGlob(placeholders.expand(pattern, literal), storage_env(resolved))
             # Without this first listing, a trainer that starts over would not be caught.
             self._look_for_changes(self._patience)
             pause = _REMOTE_SECONDS if self._glob.is_remote else _LOCAL_SECONDS

@@ -10,7 +10,8 @@ from grug.controller.state import InitSource
 from grug.errors import ConfigError
 from grug.planning.diff import Change, changes
 from grug.rundir.directory import RunDirectory
-from grug.rundir.stored_config import stored_config
+from grug.rundir.stored_config import storage_env, stored_config
+from grug.storage import open_store
 
 # These change how the weights are trained or computed with, and not what they mean.
 _FREE_TO_CHANGE = frozenset(
@@ -39,7 +40,7 @@ def find_source(resolved: Resolved) -> InitSource | None:
         return None
     parts = re.fullmatch(r"(?:(.*)/)?(checkpoints/step-\d+-attempt-\d+-[0-9a-f]+)/*", url)
     try:
-        directory = RunDirectory.existing((parts[1] or ".") if parts else url)
+        directory = RunDirectory.existing(open_store((parts[1] or ".") if parts else url, storage_env(resolved)))
     except ConfigError as error:
         raise ConfigError(f"run.init_from={url} is no checkpoint of a run: {error}") from None
     sound = [each for each in manager.list_checkpoints(directory, (directory.identity() or {})["id"]) if each.sound]

@@ -4,7 +4,6 @@ That process may be slow, stuck or dead without any effect on the run.
 """
 
 import importlib.util
-import os
 import queue
 import threading
 from collections.abc import Callable, Mapping
@@ -15,6 +14,7 @@ from grug.config.resolved import Resolved
 from grug.errors import ConfigError
 from grug.process.scratch import make_scratch
 from grug.process.sidecar import Sidecar
+from grug.rundir.stored_config import storage_env
 
 _MOST_UNSENT = 100_000
 _LAST_FLUSH_SECONDS = 60
@@ -41,8 +41,8 @@ class MetricsExporter:
             return
         # The rest of the workers' environment, such as a preload, is not meant for this node.
         given = {**config.env, **resolved.secrets}
-        env = {name: text for name, text in given.items() if text and name.startswith(("WANDB_", "AWS_"))}
-        self._sidecar = Sidecar("grug.report.export", os.environ | env, make_scratch())
+        env = {name: text for name, text in given.items() if text and name.startswith("WANDB_")}
+        self._sidecar = Sidecar("grug.report.export", storage_env(resolved) | env, make_scratch())
         self._channel = self._sidecar.channel
         self._events.put({"config": mask_passwords(resolved.plain_config()), "run_id": run_id})
         self._listener = threading.Thread(target=self._listen, name="grug-export", daemon=True)

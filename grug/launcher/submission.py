@@ -42,7 +42,7 @@ def submit(config: Resolved | LaunchConfig, *, address: str) -> Submission:
     """
     api = JobsApi(address)
     resolved = preflight.ready_to_run(_on_own_cluster(config if isinstance(config, Resolved) else load(config)))
-    directory = open_directory(resolved)
+    directory = open_directory(resolved, on_node=False)
     api.require_reachable()
     job_id = _next_job_id(api, directory)
     origin = {"cwd": os.getcwd(), "git": packaging.git_state(), "job": {"address": api.url, "id": job_id}}

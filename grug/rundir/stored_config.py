@@ -1,7 +1,7 @@
 """Between a config and its run directory: the config that a directory holds, and the directory that a config names."""
 
 import os
-from collections.abc import Mapping
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,9 @@ from grug.config.resolved import Resolved
 from grug.errors import ConfigError
 from grug.rundir.directory import RunDirectory
 from grug.storage import open_store
+
+_CLIENT_SETTING = re.compile("AWS_|GOOGLE_|GCSFS_|STORAGE_EMULATOR_")
+_ROUTE_SETTING = re.compile("(https?|all|no)_proxy$", re.IGNORECASE)
 
 
 def stored_launch(directory: RunDirectory, number: int | None = None) -> dict[str, Any]:
@@ -28,13 +31,16 @@ def in_directory(resolved: Resolved, url: str) -> Resolved:
     return replace(resolved, config=replace(resolved.config, run=replace(resolved.config.run, dir=url)))
 
 
-_CLIENT_PREFIXES = ("AWS_", "GOOGLE_", "GCSFS_", "STORAGE_EMULATOR_")
+def storage_env(resolved: Resolved, *, on_node: bool = True) -> dict[str, str]:
+    """This process's environment, with what the config gives the workers to reach storage: grug uses it too.
+
+    The config's proxies are those of the run's nodes, so a process that may be elsewhere keeps its own.
+    """
+    given = {**resolved.config.env, **resolved.secrets}
+    wanted = (_CLIENT_SETTING, _ROUTE_SETTING) if on_node else (_CLIENT_SETTING,)
+    env = {**os.environ, **{name: text for name, text in given.items() if any(each.match(name) for each in wanted)}}
+    return {name: text for name, text in env.items() if text is not None}
 
 
-def open_directory(resolved: Resolved) -> RunDirectory:
-    """The launcher and the supervisors write to the directory too, so they need what the workers are given."""
-    url = str(resolved.config.run.dir)
-    if "://" in url + (resolved.config.run.init_from or ""):
-        given: Mapping[str, str | None] = {**resolved.config.env, **resolved.secrets}
-        os.environ.update({name: text for name, text in given.items() if text and name.startswith(_CLIENT_PREFIXES)})
-    return RunDirectory(open_store(url))
+def open_directory(resolved: Resolved, *, on_node: bool = True) -> RunDirectory:
+    return RunDirectory(open_store(str(resolved.config.run.dir), storage_env(resolved, on_node=on_node)))

@@ -17,6 +17,7 @@ from grug.planning.unused import unused_settings
 from grug.report.history import History, Row, read_history, step_wall_seconds
 from grug.report.status import read_status
 from grug.rundir.directory import RunDirectory
+from grug.rundir.stored_config import storage_env
 from grug.soak.policies import NO_SAVES, Policy
 from grug.soak.results import store_result
 from grug.storage import Store, open_store
@@ -35,7 +36,7 @@ def soak(resolved: Resolved, policies: Sequence[Policy], repeats: int) -> dict[s
         policies = [policy for policy in policies if policy.name != NO_SAVES]
         _log(f"warning: {NO_SAVES} is left out, since the command gets no {{grug.config.checkpoint.KEY}}")
     folder = f"soak-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    store = open_store(open_store(str(config.run.dir)).path(folder))
+    store = open_store(open_store(str(config.run.dir)).path(folder), storage_env(resolved))
     rows: list[Row] = [
         {"name": policy.name, "overrides": list(policy.overrides), "trials": [], "failures": []} for policy in policies
     ]
@@ -95,15 +96,14 @@ def _run_trial(resolved: Resolved, overrides: Sequence[str], store: Store, name:
     own = list(_FOR_EVERY_TRIAL)
     if resolved.config.watch.step_pattern is None:
         own += _FOR_WORKERS
+    directory = RunDirectory(open_store(store.path(name), storage_env(resolved)))
     try:
         state = run(load(load(resolved, overrides), [*own, f"run.dir={store.path(name)}"])).state
     except RunFailed:
-        directory = RunDirectory(open_store(store.path(name)))
         if (state := str((directory.status() or {}).get("state"))) != "stopped":
             raise
     trial = None
     if state == "finished":
-        directory = RunDirectory.existing(store.path(name))
         history = read_history(directory)
         if len(history.attempts) > 1:
             store.delete(name)
