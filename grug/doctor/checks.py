@@ -137,10 +137,10 @@ def _ray_nodes(config: LaunchConfig, scratch: Path) -> tuple[list[Node], Finding
     cluster, probes = config.cluster, probe_all_nodes(config, scratch)
     resources = [probe.node for probe in probes]
     large = fitting.large_enough(cluster, resources)
-    kind, hosts = cluster.profile.platform.upper(), Counter(probe.host for probe in probes)
+    kind, hosts = cluster.profile.platform.upper(), Counter(node.host for node in resources)
     nodes = [
         Node(
-            probe.host if hosts[probe.host] == 1 else f"{probe.host}/{probe.id[:8]}",
+            probe.node.host if hosts[probe.node.host] == 1 else f"{probe.node.host}/{probe.node.id[:8]}",
             probe.node.address,
             probe.submit,
             # A node that has lost one of its GPUs is too small for the gang, but it is the one most worth checking.

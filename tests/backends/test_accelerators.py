@@ -8,7 +8,7 @@ from support.cluster import Node, RayCluster, tpu_slice
 from support.harness import LOCAL
 
 import grug
-from grug.backends.ray import fitting
+from grug.backends.ray import fitting, slices
 from grug.process.tree import ProcessTree
 from grug.supervisor.devices import nearby_cpus
 from grug.worker.runtime import build_mesh
@@ -48,7 +48,9 @@ def test_gpu_ranks_get_their_own_devices_and_expert_groups_stay_in_one_domain(cl
 
 def test_tpu_ranks_follow_the_worker_order_of_whole_slices(cli, tmp_path_factory):
     east, west = tpu_slice("east", "v4-16", "2x2x2", 2), tpu_slice("west", "v4-16", "2x2x2", 2)
-    with RayCluster(tmp_path_factory.mktemp("cluster"), workers=[west[1], east[1], east[0], west[0]]) as cluster:
+    lacks_a_host = tpu_slice("north", "v4-16", "2x2x2", 1)
+    hosts = [*lacks_a_host, west[1], east[1], east[0], west[0]]
+    with RayCluster(tmp_path_factory.mktemp("cluster"), workers=hosts) as cluster:
         cli.use(cluster, cluster.head)
         gang = ["cluster.accelerator=v4", "cluster.topology=2x2x2", "cluster.slices=2", "cluster.nodes=4"]
         shape = ["cluster.processes_per_node=null", "cluster.devices_per_process=null", "mesh.expert=8"]
@@ -62,6 +64,35 @@ def test_tpu_ranks_follow_the_worker_order_of_whole_slices(cli, tmp_path_factory
         assert (env["MEGASCALE_COORDINATOR_ADDRESS"], env["MEGASCALE_NUM_SLICES"]) == (first, "2")
         assert env["JAX_PLATFORMS"] == "tpu,cpu"
         assert not {"TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"} & set(env)
+
+
+@pytest.mark.parametrize(("name", "topology"), [("v4", "2x2x4"), ("v5e", "4x4"), ("v5p", "4x4x8"), ("v6e", "8x8")])
+def test_a_slice_is_claimed_by_the_name_that_ray_gives_it(name, topology):
+    from ray._private.accelerators.tpu import infer_tpu_pod_type_from_topology
+
+    words = [f"cluster.accelerator={name}", f"cluster.topology={topology}", "cluster.address=auto"]
+    cluster = grug.load(grug.LaunchConfig(), words, command=["x"]).config.cluster
+    pod_type = infer_tpu_pod_type_from_topology(topology, cluster.profile.ray_name)
+    assert slices.head_bundle(cluster) == {f"TPU-{pod_type}-head": 1}
+
+
+def test_only_whole_slices_are_claimed_and_kept():
+    words = ["cluster.accelerator=v6e", "cluster.topology=4x4", "cluster.address=auto"]
+    cluster = grug.load(grug.LaunchConfig(), words, command=["x"]).config.cluster
+    full, shape = {"CPU": 8, "TPU": 4}, {"ray.io/tpu-pod-type": "v6e-16", "ray.io/tpu-topology": "4x4"}
+
+    def host(name, worker):
+        return {"ray.io/tpu-slice-name": name, "ray.io/tpu-worker-id": str(worker)}
+
+    nodes = [fitting.Node("", full, full, shape | host(name, n), f"{name}{n}") for name in "ab" for n in range(4)]
+    any_head = shape | {"ray.io/tpu-worker-id": "0"}
+
+    assert slices.head_bundle(cluster) == {"TPU-v6e-16-head": 1}
+    assert slices.head_selector(cluster, nodes) == slices.head_selector(cluster, []) == any_head
+    assert slices.head_selector(cluster, nodes[:-1]) == any_head | {"ray.io/tpu-slice-name": "!in(b)"}
+    assert slices.host_selectors(cluster, ["b0"], nodes) == [host("b", n) for n in range(4)]
+    assert slices.host_selectors(cluster, ["b0"], nodes[:-1]) is None
+    assert slices.host_selectors(cluster, ["a0"], nodes[1:]) is None
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,14 @@ def live_nodes() -> list[Node]:
     """The nodes that can take work: alive, and not draining."""
     free, leaving = state.available_resources_per_node(), draining()
     return [
-        Node(node["NodeManagerAddress"], node["Resources"], free.get(node["NodeID"], {}), node["Labels"])
+        Node(
+            address=node["NodeManagerAddress"],
+            total=node["Resources"],
+            free=free.get(node["NodeID"], {}),
+            labels=node["Labels"],
+            id=node["NodeID"],
+            host=node["NodeManagerHostname"],
+        )
         for node in ray.nodes()
         if node["Alive"] and node["NodeID"] not in leaving
     ]

@@ -9,6 +9,8 @@ from grug.text import count
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
 DOMAIN_LABELS = ("ray.io/gpu-domain", "nvidia.com/gpu.clique")
+POD_TYPE_LABEL = "ray.io/tpu-pod-type"
+TOPOLOGY_LABEL = "ray.io/tpu-topology"
 
 Resources = Mapping[str, float]
 
@@ -21,6 +23,8 @@ class Node:
     total: Resources
     free: Resources
     labels: Mapping[str, str]
+    id: str = ""
+    host: str = ""
 
 
 def bundle_for(cluster: ClusterConfig) -> dict[str, float]:
@@ -43,8 +47,8 @@ def large_enough(cluster: ClusterConfig, nodes: Sequence[Node]) -> list[Node]:
 def _in_right_slice(cluster: ClusterConfig, node: Node) -> bool:
     if cluster.profile.platform != "tpu" or cluster.nodes == cluster.slices:
         return True
-    generation = node.labels.get("ray.io/tpu-pod-type", "").partition("-")[0]
-    return generation == cluster.profile.ray_name and node.labels.get("ray.io/tpu-topology") == cluster.topology
+    generation = node.labels.get(POD_TYPE_LABEL, "").partition("-")[0]
+    return generation == cluster.profile.ray_name and node.labels.get(TOPOLOGY_LABEL) == cluster.topology
 
 
 def shortage(cluster: ClusterConfig, nodes: Sequence[Node]) -> str:

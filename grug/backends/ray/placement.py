@@ -3,16 +3,15 @@
 import contextlib
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from grug.backends.ray import cluster_state, fitting
+from grug.backends.ray import cluster_state, fitting, slices
 from grug.backends.ray.actor import SupervisorActor
 from grug.config.hardware import nodes_per_expert_group
 from grug.config.resolved import Resolved
@@ -24,6 +23,9 @@ _TRIES = 3
 _POLL_SECONDS = 2.0
 # An autoscaler that is going to add nodes has asked for them within this time.
 _AUTOSCALER_SECONDS = 20.0
+
+Selectors = list[dict[str, str]]
+"""For each bundle, the labels that its node must have."""
 
 
 @dataclass(frozen=True)
@@ -81,11 +83,13 @@ def place(resolved: Resolved, timeout: PlacementTimeout) -> Placement:
 def _place_once(resolved: Resolved, timeout: PlacementTimeout) -> Placement:
     cluster = resolved.config.cluster
     bundle, group_nodes = fitting.bundle_for(cluster), nodes_per_expert_group(cluster, resolved.mesh)
-    if "TPU" in bundle:
-        group, release = _reserve_slices(cluster, timeout)
-    else:
-        group = _reserve_nodes(cluster, group_nodes, timeout)
-        release = partial(remove_placement_group, group)
+    in_slices = "TPU" in bundle and cluster.nodes > cluster.slices
+    groups = _reserve_slices(cluster, timeout) if in_slices else _reserve_nodes(cluster, group_nodes, timeout)
+    group = groups[0]
+
+    def release() -> None:
+        for each in groups:
+            remove_placement_group(each)
 
     per_node = cluster.ranks_per_node
     actor_class: Any = ray.remote(SupervisorActor)
@@ -115,47 +119,52 @@ def _place_once(resolved: Resolved, timeout: PlacementTimeout) -> Placement:
     return Placement(release, actors, nodes, fitting.misfits(cluster, group_nodes, [labels[n.id] for n in nodes]))
 
 
-def _reserve_nodes(cluster: ClusterConfig, group_nodes: int, timeout: PlacementTimeout) -> PlacementGroup:
-    def best_selectors() -> list[dict[str, str]]:
-        return (
-            fitting.selectors(cluster, group_nodes, cluster_state.live_nodes())
-            if cluster.profile.platform == "gpu"
-            else []
-        )
+def _reserve_nodes(cluster: ClusterConfig, group_nodes: int, timeout: PlacementTimeout) -> list[PlacementGroup]:
+    def best_selectors() -> Selectors:
+        on_gpus = cluster.profile.platform == "gpu"
+        return fitting.selectors(cluster, group_nodes, cluster_state.live_nodes()) if on_gpus else []
 
     while True:
-        selectors = best_selectors()
-        group = placement_group(
-            [fitting.bundle_for(cluster)] * cluster.nodes,
-            strategy="STRICT_SPREAD",
-            bundle_label_selector=selectors if any(selectors) else None,
-        )
-        while not group.wait(_POLL_SECONDS):
+        if group := _reserve([fitting.bundle_for(cluster)] * cluster.nodes, best_selectors, timeout):
+            return [group]
+
+
+def _reserve_slices(cluster: ClusterConfig, timeout: PlacementTimeout) -> list[PlacementGroup]:
+    """First each slice's head resource, which is how Ray's users claim a slice, and then its hosts in rank order.
+
+    Ray's own SlicePlacementGroup does not serve. Older releases leave the hosts in any order and give up after 100 s,
+    and any release may claim a slice that has lost a host, and wait for it beside a whole one.
+    """
+
+    def head_selectors() -> Selectors:
+        return [slices.head_selector(cluster, cluster_state.live_nodes())] * cluster.slices
+
+    def host_selectors(heads: list[str]) -> Selectors | None:
+        return slices.host_selectors(cluster, heads, cluster_state.live_nodes())
+
+    while True:
+        if claim := _reserve([slices.head_bundle(cluster)] * cluster.slices, head_selectors, timeout):
+            heads = [node for _, node in sorted(placement_group_table(claim)["bundles_to_node_id"].items())]
+            bundles = [fitting.bundle_for(cluster)] * cluster.nodes
+            if hosts := _reserve(bundles, partial(host_selectors, heads), timeout):
+                return [hosts, claim]
+            remove_placement_group(claim)
+            time.sleep(_POLL_SECONDS)
             timeout.check()
-            if best_selectors() != selectors:
-                remove_placement_group(group)
-                break
-        else:
-            return group
 
 
-def _reserve_slices(cluster: ClusterConfig, timeout: PlacementTimeout) -> tuple[PlacementGroup, Callable[[], None]]:
-    """Ray pins each bundle to its slice and its worker id, so the bundles are in rank order."""
-    from ray.util.tpu import SlicePlacementGroup
-
-    reserving = ThreadPoolExecutor(1).submit(
-        SlicePlacementGroup,
-        str(cluster.topology),
-        str(cluster.profile.ray_name),
-        resources_per_bundle=fitting.bundle_for(cluster),
-        num_slices=cluster.slices,
-        head_reservation_timeout_s=None,
+def _reserve(
+    bundles: list[dict[str, float]], best_selectors: Callable[[], Selectors | None], timeout: PlacementTimeout
+) -> PlacementGroup | None:
+    """One node for each bundle. Gives None if there are no selectors to try, or if they change while Ray looks."""
+    if (selectors := best_selectors()) is None:
+        return None
+    group = placement_group(
+        bundles, strategy="STRICT_SPREAD", bundle_label_selector=selectors if any(selectors) else None
     )
-    while not wait([reserving], _POLL_SECONDS).done:
-        timeout.check()
-    slices = reserving.result()
-    group = slices.placement_group
-    assert group is not None
     while not group.wait(_POLL_SECONDS):
         timeout.check()
-    return group, slices.shutdown
+        if best_selectors() != selectors:
+            remove_placement_group(group)
+            return None
+    return group

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from grug.backends.ray import cluster_state
@@ -21,8 +20,6 @@ from grug.config.schema import LaunchConfig
 class NodeProbe:
     """One live node, and a way to run code on it."""
 
-    id: str
-    host: str
     node: Node
     submit: Callable[..., Future[Any]]
     """Calls a function with its arguments on the node, always in the same process."""
@@ -39,17 +36,7 @@ class _ProbeActor:
 def probe_all_nodes(config: LaunchConfig, scratch: Path) -> list[NodeProbe]:
     """Joins the cluster, so call it in a process of its own. Ray ends the actors when that process leaves."""
     connect(config, scratch)
-    free, leaving = state.available_resources_per_node(), cluster_state.draining()
-    return [
-        NodeProbe(
-            node["NodeID"],
-            node["NodeManagerHostname"],
-            Node(node["NodeManagerAddress"], node["Resources"], free.get(node["NodeID"], {}), node["Labels"]),
-            _start_on(node["NodeID"]),
-        )
-        for node in ray.nodes()
-        if node["Alive"] and node["NodeID"] not in leaving
-    ]
+    return [NodeProbe(node, _start_on(node.id)) for node in cluster_state.live_nodes()]
 
 
 def leave() -> None:

@@ -1,0 +1,51 @@
+"""The resources and labels that pick whole TPU slices of several hosts. Pure functions of what Ray reports."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from grug.backends.ray.fitting import POD_TYPE_LABEL, TOPOLOGY_LABEL, Node, large_enough
+from grug.config.hardware import chips
+from grug.config.sections.cluster import ClusterConfig
+
+_NAME_LABEL = "ray.io/tpu-slice-name"
+_WORKER_LABEL = "ray.io/tpu-worker-id"
+
+
+def _pod_type(cluster: ClusterConfig) -> str:
+    """Such as v4-16. The number counts cores, and the generations with three axes have two on a chip."""
+    cores_per_chip = 2 if cluster.profile.topology_axes == 3 else 1
+    return f"{cluster.profile.ray_name}-{chips(str(cluster.topology)) * cores_per_chip}"
+
+
+def head_bundle(cluster: ClusterConfig) -> dict[str, float]:
+    """Ray gives this resource to the first host of each slice. Autoscalers add one slice for each request of it."""
+    return {f"TPU-{_pod_type(cluster)}-head": 1}
+
+
+def head_selector(cluster: ClusterConfig, nodes: Sequence[Node]) -> dict[str, str]:
+    """Any slice of the right shape, including one that is yet to come, but none that is known to lack a host."""
+    selector = {POD_TYPE_LABEL: _pod_type(cluster), TOPOLOGY_LABEL: str(cluster.topology), _WORKER_LABEL: "0"}
+    known = {node.labels.get(_NAME_LABEL, "") for node in nodes if selector.items() <= node.labels.items()}
+    if broken := sorted(known - _whole(cluster, nodes) - {""}):
+        selector[_NAME_LABEL] = f"!in({','.join(broken)})"
+    return selector
+
+
+def host_selectors(cluster: ClusterConfig, heads: Sequence[str], nodes: Sequence[Node]) -> list[dict[str, str]] | None:
+    """By rank, the hosts of the slices whose first hosts have these node ids. None if one of them is not whole."""
+    name_of = {node.id: node.labels.get(_NAME_LABEL, "") for node in nodes}
+    names = [name_of.get(head, "") for head in heads]
+    if not set(names) <= _whole(cluster, nodes):
+        return None
+    return [{_NAME_LABEL: name, _WORKER_LABEL: worker} for name in names for worker in _worker_ids(cluster)]
+
+
+def _worker_ids(cluster: ClusterConfig) -> list[str]:
+    return [str(worker) for worker in range(cluster.nodes // cluster.slices)]
+
+
+def _whole(cluster: ClusterConfig, nodes: Sequence[Node]) -> set[str]:
+    workers = defaultdict(set)
+    for node in large_enough(cluster, nodes):
+        workers[node.labels.get(_NAME_LABEL, "")].add(node.labels.get(_WORKER_LABEL))
+    return {name for name, ids in workers.items() if name and ids.issuperset(_worker_ids(cluster))}
