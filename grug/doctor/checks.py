@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from grug.backends.ray import fitting
+from grug.backends.ray.versions import require_installed
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
 from grug.config.sections.cluster import ClusterConfig
@@ -132,6 +133,7 @@ def _local_nodes(cluster: ClusterConfig) -> tuple[list[Node], Finding]:
 
 
 def _ray_nodes(config: LaunchConfig, scratch: Path) -> tuple[list[Node], Finding]:
+    require_installed()
     from grug.backends.ray.probes import probe_all_nodes
 
     cluster, probes = config.cluster, probe_all_nodes(config, scratch)

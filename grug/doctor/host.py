@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from grug.backends.ray.versions import is_too_old, too_old, untested
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
 from grug.config.units import size
@@ -53,6 +54,11 @@ def judge_versions(config: LaunchConfig, by_node: Mapping[str, Versions]) -> dic
             return Finding("versions", "failed", f"{shown}, but other nodes have {', '.join(odd)}. {advice}")
         if missing := [name for name in needed if not found[name]]:
             return Finding("versions", "failed", f"{shown}. Install {' and '.join(missing)} in the node's Python.")
+        if "Ray" in needed and (ray := found["Ray"]):
+            if is_too_old(ray):
+                return Finding("versions", "failed", f"{shown}. {too_old('That Python', ray)}")
+            if warning := untested(ray):
+                return Finding("versions", "ok", f"{shown}\n{warning}")
         return Finding("versions", "ok", shown)
 
     return {node: judge(found) for node, found in by_node.items()}

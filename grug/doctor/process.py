@@ -3,7 +3,6 @@
 `examine` starts this module by name, and `main` is the sidecar's end.
 """
 
-import importlib.util
 import os
 import signal
 import socket
@@ -29,14 +28,11 @@ _CLEANUP_SECONDS = 20
 def examine(resolved: Resolved) -> dict[str, Any]:
     """The report, as docs/reference/commands.md describes it."""
     cluster = resolved.config.cluster
-    if not cluster.on_this_machine:
-        if "://" in str(cluster.address):
-            raise ConfigError(
-                f"cluster.address={cluster.address} is not `auto` or a head's HOST:PORT. "
-                "Run `grug doctor` on a node of the cluster, with cluster.address=auto."
-            )
-        if importlib.util.find_spec("ray") is None:
-            raise LaunchError("cluster.address needs Ray. Install 'ray[default]'.")
+    if not cluster.on_this_machine and "://" in str(cluster.address):
+        raise ConfigError(
+            f"cluster.address={cluster.address} is not `auto` or a head's HOST:PORT. "
+            "Run `grug doctor` on a node of the cluster, with cluster.address=auto."
+        )
     resolved = in_directory(resolved, open_store(str(resolved.config.run.dir)).url)
     scratch = make_scratch()
     sidecar = Sidecar("grug.doctor.process", os.environ | DRIVER_VARIABLES, scratch)

@@ -19,6 +19,12 @@ def test_the_node_with_the_rare_version_is_blamed():
     assert "jaxlib 0.9.0, but other nodes have jaxlib 0.10.2" in found["a"].detail
 
 
+def test_an_old_ray_fails_and_a_newer_one_is_noted():
+    old, new = (judge_versions(load("tiny").config, {"a": USUAL | {"Ray": ray}})["a"] for ray in ("2.9.3", "3.1.0"))
+    assert (old.status, new.status) == ("failed", "ok")
+    assert "has Ray 2.9.3, and grug needs" in old.detail and "Ray 3.1.0 is newer" in new.detail
+
+
 def test_only_the_built_in_trainer_needs_jax_beside_grug():
     nodes = {"a": USUAL | {"JAX": None, "jaxlib": None}}
     assert "Install JAX and jaxlib" in judge_versions(load("tiny").config, nodes)["a"].detail

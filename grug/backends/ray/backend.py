@@ -4,7 +4,6 @@ Ray's driver runs in a process of its own, under a subreaper. That way Ray canno
 handlers or environment, the launcher survives if Ray aborts the driver, and a private Ray always ends with it.
 """
 
-import importlib.util
 import os
 import secrets
 import site
@@ -12,8 +11,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from grug.backends.ray.versions import require_installed
 from grug.config.resolved import Resolved
-from grug.errors import LaunchError
 from grug.process.scratch import make_scratch
 from grug.process.sidecar import Sidecar
 from grug.protocol import EVERY_ATTEMPT, EVERY_RANK, Envelope, Lost
@@ -26,8 +25,7 @@ class RayBackend:
     """A `Backend` that relays all messages through the driver's process."""
 
     def __init__(self, resolved: Resolved, receive: Callable[[Envelope], None]) -> None:
-        if importlib.util.find_spec("ray") is None:
-            raise LaunchError("cluster.backend=ray needs Ray. Install 'ray[default]', or set cluster.backend=local.")
+        require_installed()
         self._receive = receive
         self._private = resolved.config.cluster.on_this_machine
         self._resolved = resolved

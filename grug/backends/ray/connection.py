@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from grug.backends.ray import packaging
+from grug.backends.ray import packaging, versions
 from grug.config.schema import LaunchConfig
 from grug.errors import LaunchError
 
@@ -35,6 +35,7 @@ def connect(config: LaunchConfig, scratch: Path) -> None:
         runtime_env = _not_set_by_job(json.loads(job).get("runtime_env") or {}, dict(config.cluster.runtime_env))
     else:
         runtime_env = packaging.runtime_env(config, scratch)
+    versions.require_same_ray(runtime_env, ray.__version__)
     timeout = config.faults.start_timeout
     try:
         with _alarm(timeout):
@@ -46,8 +47,9 @@ def connect(config: LaunchConfig, scratch: Path) -> None:
         ) from None
     except Exception as error:
         raise LaunchError(
-            f"cannot join the Ray cluster at cluster.address={address}: {error}\n"
-            "Run this on one of its nodes, with the same Ray and Python, or use `grug submit`."
+            versions.mismatch(address, str(error))
+            or f"cannot join the Ray cluster at cluster.address={address}: {error}\n"
+            "Run this on one of its nodes, or use `grug submit`."
         ) from None
 
 

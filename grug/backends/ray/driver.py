@@ -16,7 +16,7 @@ from typing import Any
 
 import ray
 
-from grug.backends.ray import cluster_state
+from grug.backends.ray import cluster_state, versions
 from grug.backends.ray.connection import connect
 from grug.backends.ray.placement import Placement, PlacementTimeout, place
 from grug.config.resolved import Resolved
@@ -93,7 +93,8 @@ class Driver:
                 for rank in range(self._cluster.world_size):
                     self._collect(rank)
         except (GrugError, ray.exceptions.RayError) as error:
-            self._report(Failed("config" if isinstance(error, ConfigError) else "launch", str(error)))
+            message = versions.replaced(str(error), ray.__version__) or str(error)
+            self._report(Failed("config" if isinstance(error, ConfigError) else "launch", message))
         else:
             self._report(Placed(self._placement.nodes, self._placement.warnings))
 
