@@ -1,4 +1,4 @@
-"""The entrypoint of a submitted run. It reads nothing from the head's shell: the submitter resolved every layer."""
+"""The launcher of a submitted run. It reads nothing from the head's shell: the submitter resolved every layer."""
 
 import socket
 import sys
@@ -23,7 +23,3 @@ def main() -> int:
     except GrugError as error:
         print_unless_stalled(str(error), sys.stderr)
         return error.exit_code
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -9,22 +9,21 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from grug.backends.ray import packaging
-from grug.backends.ray.payload import JobPayload
+from grug.backends.ray import packaging, versions
+from grug.backends.ray.payload import ENTRYPOINT, JobPayload
 from grug.backends.ray.submit import start_job
 from grug.config.loading import load
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
 from grug.controller.attempt import STARTED
 from grug.errors import EXIT_BAD_CONFIG, EXIT_FAILED, EXIT_STOPPED, ConfigError, LaunchError, RunFailed, StorageError
-from grug.launcher import preflight
+from grug.launcher import entrypoint, preflight
 from grug.report.status import LIVE_STATES, read_status
 from grug.rundir.directory import RunDirectory
 from grug.rundir.jobs_api import ACTIVE, JobsApi
 from grug.rundir.lease import in_use, live_owner
 from grug.rundir.stored_config import open_directory
 
-_ENTRYPOINT = "python -m grug.launcher.job"
 _POLL_SECONDS = 0.25
 
 
@@ -43,23 +42,24 @@ def submit(config: Resolved | LaunchConfig, *, address: str) -> Submission:
     api = JobsApi(address)
     resolved = preflight.ready_to_run(_on_own_cluster(config if isinstance(config, Resolved) else load(config)))
     directory = open_directory(resolved, on_node=False)
-    api.require_reachable()
+    ray_version = _usable_ray(api)
     job_id = _next_job_id(api, directory)
     origin = {"cwd": os.getcwd(), "git": packaging.git_state(), "job": {"address": api.url, "id": job_id}}
     with tempfile.TemporaryDirectory(prefix="grug-") as scratch:
         runtime_env = packaging.runtime_env(resolved.config, Path(scratch))
         run_id = _claim(directory, resolved.config.run.name)
         after_launch = max(directory.numbers("owners"), default=0)
-        package, variables = JobPayload(resolved, origin, run_id).pack(Path(scratch))
+        package, variables = JobPayload(resolved, origin, run_id).pack(Path(scratch), Path(entrypoint.__file__))
         runtime_env["py_modules"].append(package)
         runtime_env["env_vars"] = runtime_env.get("env_vars", {}) | variables
-        start_job(api, job_id, _ENTRYPOINT, runtime_env, {"grug_run": resolved.config.run.name})
+        job = {"entrypoint": ENTRYPOINT, "submission_id": job_id, "runtime_env": runtime_env}
+        start_job(api, ray_version, job | {"metadata": {"grug_run": resolved.config.run.name}})
     if run_id is not None:
         directory.write_submission(
             {"address": api.url, "id": job_id, "after_launch": after_launch, "time": time.time()}
         )
     print(f"submitted as the Ray job {job_id}; the run goes on if you close this terminal", file=sys.stderr)
-    _await_start(api, job_id)
+    _await_start(api, job_id, ray_version)
     return Submission(job_id, api.url, directory.url)
 
 
@@ -67,6 +67,16 @@ def _on_own_cluster(resolved: Resolved) -> Resolved:
     if resolved.config.cluster.backend != "ray":
         raise ConfigError("grug submit needs cluster.backend=ray. Set that, or use `grug run` on this machine.")
     return replace(resolved, config=replace(resolved.config, cluster=replace(resolved.config.cluster, address="auto")))
+
+
+def _usable_ray(api: JobsApi) -> str:
+    """The version of the cluster's Ray. The whole run uses that one, whichever this machine has."""
+    version = api.ray_version()
+    if versions.is_too_old(version):
+        raise LaunchError(versions.too_old_for_cluster(f"the cluster at {api.url}", version))
+    if warning := versions.untested(version):
+        print(f"warning: the cluster's {warning}", file=sys.stderr)
+    return version
 
 
 def _next_job_id(api: JobsApi, directory: RunDirectory) -> str:
@@ -106,12 +116,12 @@ def _claim(directory: RunDirectory, name: str) -> str | None:
     return run_id
 
 
-def _await_start(api: JobsApi, job_id: str) -> None:
+def _await_start(api: JobsApi, job_id: str, ray_version: str) -> None:
     """Pass on what the launcher says, until it has started or ended."""
     shown = 0
     while (job := api.job(job_id)) is not None:
         # Ray puts lines of its own before the launcher's.
-        log = api.log(job_id).partition(_ENTRYPOINT + "\n")[2]
+        log = api.log(job_id).partition(ENTRYPOINT + "\n")[2]
         lines = log[: log.rfind("\n") + 1].splitlines()
         for line in lines[shown:]:
             print(line, file=sys.stderr)
@@ -121,8 +131,8 @@ def _await_start(api: JobsApi, job_id: str) -> None:
         if job["status"] == "SUCCEEDED" or (code := job.get("driver_exit_code")) == EXIT_STOPPED:
             return
         if job["status"] not in ACTIVE:
-            if any(line.startswith("ModuleNotFoundError") for line in lines):
-                raise LaunchError("the cluster lacks one of grug's dependencies. Add it to cluster.runtime_env.pip.")
+            if advice := versions.replaced(str(job["message"]), ray_version):
+                raise ConfigError(advice)
             error = {EXIT_FAILED: RunFailed, EXIT_BAD_CONFIG: ConfigError}.get(code or 0, LaunchError)
             raise error(
                 f"the Ray job {job_id} ended as it started" + (", as above." if lines else f": {job['message']}")

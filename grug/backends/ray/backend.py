@@ -17,7 +17,14 @@ from grug.process.scratch import make_scratch
 from grug.process.sidecar import Sidecar
 from grug.protocol import EVERY_ATTEMPT, EVERY_RANK, Envelope, Lost
 
-DRIVER_VARIABLES = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+DRIVER_VARIABLES = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # A driver is inside the cluster's network, and hangs if a site's proxy stands between it and the nodes.
+    "RAY_grpc_enable_http_proxy": "0",
+    # Ray's metrics go to an agent on this machine, by channels that ignore that switch.
+    "no_grpc_proxy": "127.0.0.1,localhost",
+}
 _RELEASE_SECONDS = 20
 
 
@@ -84,5 +91,4 @@ def _private_environment(env: dict[str, str], scratch: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "no_grpc_proxy": "127.0.0.1,localhost",
     }

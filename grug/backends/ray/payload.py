@@ -8,6 +8,7 @@ import importlib.util
 import json
 import os
 import secrets
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from grug.config.resolved import Resolved
 
 _PACKAGE = "_grug_payload"
+ENTRYPOINT = f"python -m {_PACKAGE}"
 PAD_VARIABLE = "GRUG_PARCEL_PAD"
 
 
@@ -28,14 +30,15 @@ class JobPayload:
     run_id: str | None
     """The run that the submitter sees in run.dir, if it sees that directory."""
 
-    def pack(self, scratch: Path) -> tuple[str, dict[str, str]]:
-        """The Python package to ship, and the variables that the job needs to open it."""
+    def pack(self, scratch: Path, main: Path) -> tuple[str, dict[str, str]]:
+        """The Python package to ship, which runs the file `main`, and the variables that the job needs to open it."""
         values = json.dumps(dict(self.resolved.secrets)).encode()
         pad = secrets.token_bytes(len(values))
         content = vars(self) | {"resolved": self.resolved.to_json(), "half": _xor(values, pad).hex()}
         folder = scratch / _PACKAGE
         folder.mkdir()
         (folder / "__init__.py").touch()
+        shutil.copyfile(main, folder / "__main__.py")
         (folder / "payload.json").write_text(json.dumps(content))
         return str(folder), {PAD_VARIABLE: pad.hex()}
 
