@@ -133,6 +133,7 @@ def preparing(state: State) -> None:
     for warning in dict.fromkeys(warning for each in attempt.prepared.values() for warning in each.warnings):
         state.warn(warning)
     workers = [{**attempt.prepared[rank.rank].environment, "host": rank.node.host} for rank in attempt.ranks]
+    warnings.compare_compilers(state, workers)
     attempt.expects_worker = _expects_worker(state)
     state.enter(Phase.RECORDING)
     state.emit(StoreEnvironments(attempt.number, workers, state.storage_seconds))

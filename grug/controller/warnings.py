@@ -1,5 +1,9 @@
 """What is wrong with a run now, as `grug status` lists it. A warning lasts until its cause is gone."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from grug.config.env.compilation import differences
 from grug.controller.state import Outage, RunWarning, State
 
 SAVES_FAILING = "saves_failing"
@@ -47,3 +51,15 @@ def storage_answered(state: State) -> None:
 def tick(state: State) -> None:
     if state.outage is not None and state.now - state.outage.last > _OUTAGE_OVER_SECONDS:
         storage_answered(state)
+
+
+def compare_compilers(state: State, workers: Sequence[Mapping[str, Any]]) -> None:
+    """Warn, once for the whole gang, if the ranks' environments would have them compile different programs."""
+    for rank, worker in enumerate(workers):
+        if found := differences(workers[0].get("env", {}), worker.get("env", {})):
+            state.warn(
+                f"rank {rank} on {worker['host']} differs from rank 0 in {', '.join(found)}, and ranks that compile "
+                "different programs can hang. A grug.Worker takes rank 0's settings. "
+                "For any other command, give all ranks the same under `env`."
+            )
+            return

@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from grug.config.hardware import device_order
 from grug.config.sections.cluster import ClusterConfig
 from grug.errors import LaunchError
+from grug.worker.compiler_settings import follow_rank_0
 
 # The launcher's deadlines decide when a rank is too slow, and can say why. JAX's would only abort.
 _JAX_TIMEOUT_SECONDS = 7 * 24 * 3600
@@ -41,6 +42,7 @@ def join_gang(cluster: ClusterConfig, rank: int) -> None:
             if "must be called before" not in str(error):
                 raise
             raise LaunchError(f"{error} Call grug.Worker.start() before anything that uses a device.") from None
+        follow_rank_0(rank, _JAX_TIMEOUT_SECONDS)
         if cluster.accelerator == "cpu":
             _bind_cpu_collectives(os.environ["GRUG_NODE_ADDRESS"])
     _check_devices(cluster)
