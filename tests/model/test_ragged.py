@@ -1,12 +1,15 @@
 """Ragged dispatch on CPU, with the one collective that CPU lacks emulated, and compiled for real accelerators."""
 
+import math
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, PartitionSpec
 from support.meshes import mesh_of, run_once
-from support.tpu import compile_step
+from support.tpu import compile_step, dropless_training
 
 from grug.config.profiles import PROFILES
 from grug.config.schema import LaunchConfig
@@ -99,6 +102,7 @@ def test_results_and_gradients_equal_the_dense_layer_however_skewed_the_router(g
 
 
 @pytest.mark.slow
+@pytest.mark.both_ends
 def test_a_535b_step_lowers_for_cuda_with_a_buffer_near_the_size_of_a_devices_own_choices():
     model = ModelConfig(48, 6144, 48, 12, 128, 128_256, 384, 8, 3072, 3072, 2, capacity_factor=None)
     trainer = TrainerConfig(model, DataConfig(batch=11_264, sequence=4096))
@@ -110,13 +114,27 @@ def test_a_535b_step_lowers_for_cuda_with_a_buffer_near_the_size_of_a_devices_ow
     assert results == {f"tensor<{rows}x3072xbf16>" for rows in (choices, choices * 5 // 4)}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
+TPU_SLICES = pytest.mark.parametrize(
     ("accelerator", "topology", "is_ragged"), [("v5p", "2x2x2", True), ("v6e", "2x4", True), ("v5e", "4x8", False)]
 )
+
+
+@pytest.mark.slow
+@pytest.mark.both_ends
+@TPU_SLICES
+def test_jax_hands_the_tpu_compiler_ragged_collectives_where_the_slice_has_them(accelerator, topology, is_ragged):
+    chips = math.prod(map(int, topology.split("x")))
+    training = dropless_training(accelerator, topology, AbstractMesh((chips // 4, 4), ("data", "expert")))
+    text = training.step.trace(*training.abstract_inputs()).lower(lowering_platforms=("tpu",)).as_text()
+    assert ("@ragged_all_to_all(" in text, "stablehlo.all_to_all" in text) == (is_ragged, not is_ragged)
+
+
+@pytest.mark.slow
+@TPU_SLICES
 def test_the_step_compiles_for_tpus_with_their_profiles_flags(accelerator, topology, is_ragged):
     flags = " ".join(entry.value for entry in PROFILES[accelerator].entries if entry.name == "LIBTPU_INIT_ARGS")
     child = compile_step(accelerator, topology, expert=4, flags=flags)
     assert child.returncode == 0, child.stderr
-    assert (" ragged-all-to-all(" in child.stdout) == is_ragged
-    assert (" all-to-all(" in child.stdout) != is_ragged
+    # A collective that the compiler makes asynchronous is printed as a -start and a -done.
+    found = set(re.findall(r" ((?:ragged-)?all-to-all)(?:-start)?\(", child.stdout))
+    assert found == {"ragged-all-to-all" if is_ragged else "all-to-all"}

@@ -69,22 +69,26 @@ def peaks(compiled):
     }
 
 
-def compiled_step(accelerator, topology, expert, model):
-    import numpy as np
-    from jax.experimental.topologies import get_topology_desc
-    from jax.sharding import Mesh
-
+def dropless_training(accelerator, topology, mesh, **model):
     from grug.config.schema import LaunchConfig
     from grug.config.sections.cluster import ClusterConfig
     from grug.config.sections.trainer import DataConfig, ModelConfig, TrainerConfig
     from grug.train.step import Training
 
+    cluster = ClusterConfig(accelerator=accelerator, nodes=mesh.size // 4, devices_per_process=4, topology=topology)
+    small = {"layers": 1, "experts": 2 * mesh.shape["expert"], "expert_hidden": 128, "capacity_factor": None}
+    trainer = TrainerConfig(ModelConfig(**small | model), DataConfig(batch=mesh.size))
+    return Training(LaunchConfig(cluster=cluster, trainer=trainer), mesh)
+
+
+def compiled_step(accelerator, topology, expert, model):
+    import numpy as np
+    from jax.experimental.topologies import get_topology_desc
+    from jax.sharding import Mesh
+
     devices = get_topology_desc(f"{accelerator}:{topology}", "tpu").devices
-    cluster = ClusterConfig(accelerator=accelerator, nodes=len(devices) // 4, devices_per_process=4, topology=topology)
-    small = {"layers": 1, "experts": 2 * expert, "expert_hidden": 128, "capacity_factor": None}
-    trainer = TrainerConfig(ModelConfig(**small | model), DataConfig(batch=len(devices)))
     mesh = Mesh(np.reshape(devices, (-1, expert)), ("data", "expert"))
-    training = Training(LaunchConfig(cluster=cluster, trainer=trainer), mesh)
+    training = dropless_training(accelerator, topology, mesh, **model)
     return training.step.lower(*training.abstract_inputs()).compile()
 
 
