@@ -1,43 +1,69 @@
-"""The forecast of host memory beside the measured peak, for CPU runs that differ in every way that it considers."""
+"""The forecast of host memory beside the measured peak, for CPU runs that differ in every way that it considers.
+
+Arguments name the cases to run, by default all. The forecast depends on the JAX that is installed, so run this with
+.venv's Python and with .tools/newest's.
+"""
 
 import json
 import subprocess
 import sys
 import tempfile
+from importlib.metadata import version
 
 from measure import GRUG
 
-SMALL = "trainer.model.hidden=256 trainer.model.expert_hidden=512 trainer.model.layers=4"
-LARGE = "trainer.model.hidden=512 trainer.model.expert_hidden=1024 trainer.model.layers=6"
+
+def model(**settings: object) -> str:
+    return " ".join(f"trainer.model.{name}={value}" for name, value in settings.items())
+
+
+def batch(rows: int, sequence: int) -> str:
+    return f"trainer.data.batch={rows} trainer.data.sequence={sequence}"
+
+
+SMALL = model(hidden=256, expert_hidden=512, layers=4)
+LARGE = model(hidden=512, expert_hidden=1024, layers=6)
 ONE = "cluster.processes_per_node=1 mesh.expert=2"
 FOUR = "cluster.processes_per_node=4 cluster.devices_per_process=1"
-CASES = {
+OFFLOADS = "offload.optimizer=true offload.master_weights=true offload.activations=true"
+# The forecast's constants come from these.
+FITTED = {
     "tiny": "",
+    "tiny-x3": f"{model(hidden=192, expert_hidden=384, layers=4)} {batch(16, 64)}",
     "small": SMALL,
-    "small, 4 processes": f"{SMALL} {FOUR}",
-    "large, 1 process": f"{LARGE} {ONE}",
-    "large, staging 64 MiB": f"{LARGE} checkpoint.staging_per_process=64MiB",
-    "large, optimizer offload": f"{LARGE} offload.optimizer=true",
-    "small, 1 process, all offloads": f"{SMALL} {ONE} offload.optimizer=true offload.master_weights=true "
-    "offload.activations=true",
-    "small, long batch": f"{SMALL} trainer.data.batch=16 trainer.data.sequence=256",
-    "deep, remat, decay 0": f"{SMALL} trainer.model.layers=12 trainer.model.remat=true trainer.data.sequence=256 "
-    "allocator.dirty_decay_ms=0",
+    "small-4-processes": f"{SMALL} {FOUR}",
+    "small-long-batch": f"{SMALL} {batch(16, 256)}",
+    "large-1-process": f"{LARGE} {ONE}",
+    "large-little-staging": f"{LARGE} checkpoint.staging_per_process=64MiB",
 }
-COMMON = "cluster.backend=local run.steps=6 checkpoint.every_steps=2 trainer.data.batch=4 trainer.data.sequence=32"
+# No constant may be tuned on these.
+HELD_OUT = {
+    "tiny-x2": f"{model(hidden=128, expert_hidden=320, layers=3)} {batch(16, 64)}",
+    "many-experts": f"{model(hidden=320, expert_hidden=256, layers=5, experts=16, top_k=4)} {batch(8, 64)}",
+    "large-vocabulary": f"{model(hidden=224, expert_hidden=256, layers=2, vocab=16384)} {batch(8, 128)}",
+    "dropless": f"{model(hidden=160, expert_hidden=448, layers=3, capacity_factor='null')} {batch(8, 96)}",
+    "shared-expert": f"{model(hidden=448, expert_hidden=768, layers=4, shared_experts=1)} {batch(4, 64)}",
+    "all-offloads": f"{SMALL} {ONE} {OFFLOADS}",
+    "optimizer-offload": f"{LARGE} offload.optimizer=true",
+    "deep-remat-no-decay": f"{SMALL} {model(layers=12, remat='true')} {batch(4, 256)} allocator.dirty_decay_ms=0",
+}
+COMMON = f"cluster.backend=local run.steps=6 checkpoint.every_steps=2 {batch(4, 32)}"
 
 
 def main() -> None:
-    for name, overrides in CASES.items():
-        if sys.argv[1:] and name not in sys.argv[1:]:
-            continue
+    cases = FITTED | HELD_OUT
+    if unknown := set(sys.argv[1:]) - set(cases):
+        raise SystemExit(f"There is no case {min(unknown)}. Choose from {', '.join(cases)}.")
+    print(f"JAX {version('jax')}", flush=True)
+    for name in sys.argv[1:] or cases:
         with tempfile.TemporaryDirectory() as folder:
-            run = [*GRUG, "run", "tiny", f"run.dir={folder}", *COMMON.split(), *overrides.split()]
+            run = [*GRUG, "run", "tiny", f"run.dir={folder}", *COMMON.split(), *cases[name].split()]
             subprocess.run(run, check=True, capture_output=True)
             memory = json.loads(subprocess.check_output([*GRUG, "report", folder, "--json"]))["host_memory"]
         forecast, measured = memory["peak_bytes_per_node"], memory["measured_bytes_per_node"]
         print(
-            f"{name:32}forecast {forecast >> 20:5} MiB, measured {measured >> 20:5} MiB: {forecast / measured:.2f}x",
+            f"{name:24}{'fitted' if name in FITTED else 'held out':10}"
+            f"forecast {forecast >> 20:5} MiB, measured {measured >> 20:5} MiB: {forecast / measured:.2f}x",
             flush=True,
         )
 

@@ -1,5 +1,7 @@
-"""How much host memory a run will need on each node. A pure function of its config."""
+"""How much host memory a run will need on each node. It follows from the config, and on CPUs from the JAX here."""
 
+import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,9 @@ MiB = 2**20
 
 # Python, JAX, the compiler and the data loader. The CPU's is measured; the others are assumptions.
 _RUNTIME = {"cpu": 290 * MiB, "gpu": 4096 * MiB, "tpu": 8192 * MiB}
+# From this release on, XLA compiles every CPU kernel through MLIR, and keeps the memory that this takes.
+_MLIR_JAXLIB = (0, 11, 1)
+_MLIR_BYTES = 160 * MiB
 _RESTORE_WINDOW = 256 * MiB
 # The allocator keeps some freed pages that the next save does not reuse. This is their share of the staging buffers.
 _STRANDED_SHARE = 0.1
@@ -91,8 +96,23 @@ def _per_process(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, int
         "kept_by_allocator": int(staging * _kept_share(config)),
         # A restore has ended before the first save or step begins, so only what it needs beyond them counts.
         "restore": max(window - staging - step_scratch, 0),
-        "runtime": int(stated.runtime_per_process or _RUNTIME[cluster.profile.platform]),
+        "runtime": int(stated.runtime_per_process or _runtime(cluster.profile.platform)),
     }
+
+
+def _runtime(platform: str) -> int:
+    return _RUNTIME[platform] + (_MLIR_BYTES if platform == "cpu" and _compiles_through_mlir() else 0)
+
+
+@functools.cache
+def _compiles_through_mlir() -> bool:
+    """Reads the package's metadata, because importing JAX takes seconds. Without JAX, assumes the larger need."""
+    from importlib import metadata
+
+    try:
+        return tuple(map(int, re.findall(r"\d+", metadata.version("jaxlib"))[:3])) >= _MLIR_JAXLIB
+    except metadata.PackageNotFoundError:
+        return True
 
 
 def _cpu_scratch(config: LaunchConfig, state: shapes.StateBytes) -> int:
