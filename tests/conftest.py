@@ -11,6 +11,7 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", TPU_SKI
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: starts real processes or takes seconds; left out by scripts/test --fast")
+    config.addinivalue_line("markers", "both_ends: CI runs it on the newest JAX as well as on the oldest")
 
 
 # First, so that `-m` sees the marks.
@@ -19,6 +20,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cli" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+        if "jax" in vars(item.module) and not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.both_ends)
 
 
 @pytest.fixture

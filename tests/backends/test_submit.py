@@ -42,6 +42,7 @@ def submit(cli, cluster):
     return submit
 
 
+@pytest.mark.both_ends
 def test_a_submitted_run_trains_across_nodes_and_outlives_its_submitter(cli, submit):
     output = submit(*TWO_NODES, *SMALL_MODEL, "run.steps=5")
     assert "started: 2 workers" in output or "finished" in output

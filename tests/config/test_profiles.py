@@ -44,6 +44,7 @@ def start_libtpu(flags):
 
 
 @pytest.mark.slow
+@pytest.mark.both_ends
 @pytest.mark.parametrize(("name", "start"), [("XLA_FLAGS", start_xla), ("LIBTPU_INIT_ARGS", start_libtpu)])
 def test_the_compiler_accepts_every_flag_and_refuses_a_misspelt_one(name, start):
     flags = all_flags(name)
@@ -53,12 +54,14 @@ def test_the_compiler_accepts_every_flag_and_refuses_a_misspelt_one(name, start)
     assert refused.returncode != 0 and "_limt_" in refused.stderr
 
 
+@pytest.mark.both_ends
 def test_jax_knows_every_variable_that_is_named_for_it():
     import jax
 
     assert {entry.name.lower() for entry in all_entries() if entry.name.startswith("JAX_")} <= set(jax.config.values)
 
 
+@pytest.mark.both_ends
 def test_jax_passes_the_gb200_memory_settings_to_its_cuda_client(monkeypatch):
     from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 

@@ -40,7 +40,7 @@ gc.enable()
 # Compiling would otherwise be a third of each launch.
 QUICKLY = "--xla_backend_optimization_level=0"
 # Later releases drop this flag, and XLA aborts on one that it does not know.
-if jax.__version_info__ < (0, 11):
+if jax.__version_info__ < (0, 11, 1):
     QUICKLY += " --xla_cpu_use_fusion_emitters=false"
 os.environ["XLA_FLAGS"] = f"{QUICKLY} {os.environ.get('XLA_FLAGS', '')}"
 
