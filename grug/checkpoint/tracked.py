@@ -14,29 +14,56 @@ _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "froze
 
 
 def encode(states: Mapping[str, Any]) -> bytes:
-    return json.dumps({name: _tagged(state, name) for name, state in states.items()}).encode()
+    return json.dumps({name: _tagged_state(name, state) for name, state in states.items()}).encode()
 
 
 def decode(data: bytes | None) -> dict[str, Any]:
     return {name: _untagged(state) for name, state in json.loads(data or b"{}").items()}
 
 
-def _tagged(value: Any, name: str) -> Any:
+class _Unstorable(Exception):
+    """A value that would not come back. `place` grows as the exception leaves each container."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self.place = value, ""
+
+
+def _tagged_state(name: str, state: Any) -> Any:
+    try:
+        return _tagged(state)
+    except _Unstorable as error:
+        kind, place = type(error.value).__name__, f" at {error.place}" if error.place else ""
+        fix = "Return numbers, text, bytes or numpy arrays, in lists, tuples, sets or dicts."
+        if isinstance(error.value, np.ndarray | np.generic):
+            kind = f"{kind} of {error.value.dtype}"
+        if hasattr(error.value, "sharding"):
+            kind, fix = "JAX array", "Put it in the state, or return np.asarray of it (of a key's jax.random.key_data)."
+        raise ConfigError(f"worker.track({name!r}) got a {kind}{place}, which cannot be stored. {fix}") from None
+
+
+def _tagged_item(key: Any, item: Any) -> Any:
+    try:
+        return _tagged(item)
+    except _Unstorable as error:
+        error.place = f"[{key!r}]{error.place}"
+        raise
+
+
+def _tagged(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) in _COLLECTIONS.values():
-        return {type(value).__name__: [_tagged(item, name) for item in value]}
+        return {type(value).__name__: [_tagged_item(index, item) for index, item in enumerate(value)]}
     if isinstance(value, Mapping):
-        return {"dict": [[_tagged(key, name), _tagged(item, name)] for key, item in value.items()]}
+        return {"dict": [[_tagged(key), _tagged_item(key, item)] for key, item in value.items()]}
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.kind != "V":
+    is_plain = isinstance(value, np.ndarray | np.generic) and not isinstance(value, np.ma.MaskedArray)
+    # numpy's file format cannot name the types that other packages add, such as float8.
+    if is_plain and not value.dtype.hasobject and value.dtype.kind != "V" and value.dtype.isbuiltin != 2:
         np.save(stored := io.BytesIO(), value, allow_pickle=False)
         return {"array" if isinstance(value, np.ndarray) else "scalar": base64.b64encode(stored.getvalue()).decode()}
-    raise ConfigError(
-        f"worker.track({name!r}) got a {type(value).__name__}, which cannot be stored. Return numbers, text, bytes or "
-        "numpy arrays, in lists, tuples, sets or dicts."
-    )
+    raise _Unstorable(value)
 
 
 def _untagged(value: Any) -> Any:

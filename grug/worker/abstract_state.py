@@ -1,4 +1,4 @@
-"""The shapes and shardings that `init_state` would produce, found without running it."""
+"""The shapes and shardings that `init_state` would produce, found without running it where that is possible."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,38 +7,65 @@ import jax
 from jax.extend.core import Jaxpr, Var
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
-from grug.checkpoint.arrays.reader import Wanted
+from grug.checkpoint.arrays.leaves import FlatTree, Wanted, is_array
+from grug.worker.leaks import trace_watched
+
+LEAKS = "it keeps arrays outside the state's leaves, as in a closure, a static field, a cache or a global"
 
 
-def describe(init_state: Callable[[], Any], mesh: Mesh) -> Any:
-    """The abstract state: a tree of shapes and dtypes. A leaf has a sharding only if the code states one.
+class Untraceable(Exception):
+    """`init_state` needs the values of its arrays, or keeps some where they cannot be restored."""
+
+
+def describe(init_state: Callable[[], Any], mesh: Mesh) -> FlatTree:
+    """The abstract state: a shape and dtype for each array, and a sharding only if the code states one.
 
     Asking the compiler instead would be wrong for the likes of `zeros_like(weights)`: run eagerly that takes the
     weights' sharding, but under jit nothing ties it to them, and a whole optimizer would come back replicated.
     """
-    made_outside: list[Sharding | None] = []
+    try:
+        like, leaks = trace_watched(lambda: _trace(init_state, mesh))
+    except Exception as error:
+        # Libraries answer a tracer with errors of every kind. One that has another cause comes again in a real call.
+        first_line = str(error).strip().partition("\n")[0]
+        raise Untraceable(f"tracing it raises {type(error).__name__}: {first_line}") from None
+    if leaks:
+        raise Untraceable(LEAKS)
+    return like
 
-    def traced() -> Any:
-        state = init_state()
-        made_outside.extend(map(_concrete_sharding, jax.tree.leaves(state)))
-        return state
 
-    program, shapes = jax.make_jaxpr(traced, return_shape=True)()
-    leaves, structure = jax.tree.flatten(shapes)
-    stated = _stated_shardings(program.jaxpr, [])
-    in_host = [getattr(aval, "memory_space", None) == jax.memory.Space.Host for aval in program.out_avals]
-    return jax.tree.unflatten(
-        structure,
-        [
-            Wanted(leaf.shape, leaf.dtype, _on_devices(concrete or sharding, mesh), host)
-            for leaf, concrete, sharding, host in zip(leaves, made_outside, stated, in_host, strict=True)
-        ],
+def describe_values(state: Any) -> FlatTree:
+    """The abstract state of a real one."""
+    flat = FlatTree.of(state)
+    return FlatTree([(name, _describe_leaf(leaf)) for name, leaf in flat.leaves], flat.structure)
+
+
+def _trace(init_state: Callable[[], Any], mesh: Mesh) -> FlatTree:
+    result: list[FlatTree] = []
+
+    def traced() -> list[Any]:
+        result.append(FlatTree.of(init_state()))
+        return [leaf for _, leaf in result[0].leaves if isinstance(leaf, jax.core.Tracer)]
+
+    program = jax.make_jaxpr(traced)()
+    outputs = (
+        Wanted(aval.shape, aval.dtype, _on_devices(sharding, mesh), _is_on_host(aval), aval.weak_type)
+        for aval, sharding in zip(program.out_avals, _stated_shardings(program.jaxpr, []), strict=True)
     )
+    flat = result.pop()
+    leaves = [(name, next(outputs) if isinstance(x, jax.core.Tracer) else _describe_leaf(x)) for name, x in flat.leaves]
+    return FlatTree(leaves, flat.structure)
 
 
-def _concrete_sharding(leaf: Any) -> Sharding | None:
-    concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    return leaf.sharding if concrete and leaf.committed else None
+def _describe_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, int | float | complex) or not is_array(leaf):
+        return leaf
+    sharding = leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None
+    return Wanted(leaf.shape, leaf.dtype, sharding, weak_type=getattr(leaf, "weak_type", False))
+
+
+def _is_on_host(aval: Any) -> bool:
+    return getattr(aval, "memory_space", None) == jax.memory.Space.Host
 
 
 def _stated_shardings(jaxpr: Jaxpr, of_inputs: list[Sharding | None]) -> list[Sharding | None]:

@@ -5,7 +5,7 @@ import threading
 import time
 from typing import Any
 
-from grug.checkpoint.arrays.manifest import Receipt
+from grug.checkpoint.arrays.manifest import Receipt, ResumeInfo
 from grug.checkpoint.arrays.writer import Writer
 from grug.checkpoint.catalog import Checkpoint
 from grug.config.schema import LaunchConfig
@@ -14,6 +14,7 @@ from grug.protocol import Busy, Retrying, SaveEnded, SaveStarted, ShareSaved
 from grug.storage import open_store
 from grug.storage.notices import RetryNotices
 from grug.worker.link import Link
+from grug.worker.sentinels import diverged_in_save
 
 # A low estimate of how fast new pages can be touched. In a virtual machine each page faults in the host too.
 _TOUCHED_BYTES_PER_SECOND = 256 << 20
@@ -40,7 +41,7 @@ class Saver:
         self._idle.set()
         link.on(SaveEnded, lambda _: self._idle.set())
 
-    def save(self, step: int, state: Any, extra: bytes | None) -> None:
+    def save(self, step: int, state: Any, extra: bytes | None, resume: ResumeInfo | None) -> None:
         """Return once `state` is off the device. An earlier save ends first, so that two never share memory."""
         began = time.monotonic()
         self._link.send(Busy("save", step=step))
@@ -63,14 +64,17 @@ class Saver:
         def on_written(result: Receipt | Exception) -> None:
             if isinstance(result, Exception):
                 record(error=str(result) or repr(result))
-            else:
-                record(bytes=result.bytes, non_finite=list(result.non_finite))
+                return
+            try:
+                record(bytes=result.bytes, non_finite=diverged_in_save(step, result, resume))
+            except ConnectionError as error:
+                record(error=str(error))
 
         spec = self._link.spec
         key = Checkpoint(step, spec.attempt, spec.run_id).key
         store = self._store.within(self._timeout, RetryNotices(lambda text: self._link.send(Retrying(text))))
         try:
-            self._writer.save(key, state, extra=extra, on_done=on_written, store=store)
+            self._writer.save(key, state, extra=extra, on_done=on_written, store=store, resume=resume)
         except BaseException as error:
             record(error=str(error) or repr(error))
             raise
@@ -78,9 +82,9 @@ class Saver:
             record(blocked_seconds=time.monotonic() - began)
             self._link.send(Busy("save", ended=True))
 
-    def check(self, state: Any) -> None:
+    def check(self, state: Any, resume: ResumeInfo | None) -> None:
         """Raise a ConfigError for any leaf that a save would refuse."""
-        self._writer.check(state)
+        self._writer.check(state, resume)
 
     def expect(self, seconds: float, step_seconds: float) -> None:
         """Prepare or release the staging buffers, given a save in about `seconds`. It is called once a step."""

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from grug.checkpoint.arrays.leaves import is_array
+
 
 class WeakState:
     """Refers to every leaf of a pytree without keeping any buffer alive."""
@@ -29,4 +31,4 @@ def _weakly(leaf: Any) -> Any:
     try:
         return weakref.ref(leaf)
     except TypeError:
-        return leaf if isinstance(leaf, int | float | np.generic) else None
+        return leaf if isinstance(leaf, int | float | complex | np.generic) or not is_array(leaf) else None

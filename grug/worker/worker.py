@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from grug.checkpoint.arrays.manifest import ResumeInfo
 from grug.checkpoint.cadence import is_due, steps_until_due
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
@@ -24,6 +25,7 @@ from grug.worker import restoring, runtime
 from grug.worker.abort import abort
 from grug.worker.activity import Activity
 from grug.worker.config import worker_config
+from grug.worker.initial_state import InitialState
 from grug.worker.link import Link
 from grug.worker.saving import Saver
 from grug.worker.step_barrier import StepBarrier
@@ -58,6 +60,7 @@ class Worker:
         self._saver = Saver(link, self.config, self.rank)
         self._barrier = StepBarrier(link)
         self._tracks = Tracks(link)
+        self._initial: InitialState | None = None
         self._weak_state: WeakState | None = None
         self._collector_was_on = gc.isenabled()
         if self.config.run.gc_every_steps is not None:
@@ -115,18 +118,18 @@ class Worker:
 
         `skip` is called in place of each step that `faults.on_oom=skip` leaves out, to pass over its batch.
         """
-        self._tracks.add(name, Track(get_state, set_state, skip))
+        self._tracks.add(str(name), Track(get_state, set_state, skip))
 
     def restore_or_init(self, init_state: Callable[[], State]) -> State:
         """The newest sound checkpoint's state or, in a new run, `init_state()`.
 
-        On a resume `init_state` is only traced, for the shapes and shardings to restore into.
+        On a resume `init_state` is traced, for the shapes and shardings to restore into, or called if it cannot be.
         """
         if self._restored:
             raise RunFailed("call worker.restore_or_init() once, before worker.steps(), with all state in one pytree.")
         self._restored = True
         restored = restoring.restore(self._link, init_state, self.mesh, self.config, self.rank)
-        self._finished_step = restored.step
+        self._finished_step, self._initial = restored.step, restored.initial
         self._barrier.start_from(restored.step)
         self._link.send(Ready())
         if restored.step:
@@ -142,6 +145,7 @@ class Worker:
                     "Call worker.restore_or_init() before worker.steps(), or choose another run.dir."
                 )
             self.restore_or_init(lambda: None)
+            self._initial = None
         if self.config.run.gc_every_steps is not None:
             gc.disable()
         for step in range(self._finished_step + 1, self.config.run.steps + 1):
@@ -184,8 +188,11 @@ class Worker:
                 f"the loss is {values['loss']}. The run stops, and its checkpoints are intact. "
                 "Look at the learning rate, its warm-up and this step's data, then resume."
             )
-        previous, self._finished_step, self._current_step = self._finished_step, step, None
         began, now = self._step_began, time.monotonic()
+        self._tracks.check()
+        if self._weak_state is None:
+            self._check_first_step(state)
+        previous, self._finished_step, self._current_step = self._finished_step, step, None
         gap, self._step_ended = began - (self._step_ended or began), now
         self._link.send(StepDone(step, now - began, values if self.rank == 0 else {}, gap, now - entered))
         requests = self._barrier.pass_step(step)
@@ -198,15 +205,29 @@ class Worker:
         at_end = step == self._last_step and policy.at_end
         if any(request.save for request in requests) or at_end or is_due(previous, step, policy):
             self._save(step, state)
-        elif self._weak_state is None:
-            # Find state that cannot be saved at the first step, and not hours later at the first save.
-            self._saver.check(state)
-            self._tracks.encode()
         self._saver.expect(self._seconds_until_save(step, now - began), now - began)
         self._weak_state = WeakState(state)
         if (every := self.config.run.gc_every_steps) and step % every == 0:
             gc.collect()
         return step < self._last_step and any(request.then_stop for request in requests)
+
+    def _check_first_step(self, state: Any) -> None:
+        """Find what could not be saved or restored now, and not hours later at the first save or restart."""
+        self._saver.check(state, self._resume_info(state))
+        if self._initial is not None:
+            self._initial.require_fit(state)
+            # A restored state has been through this search, and a restart should not wait for another.
+            if not self._finished_step:
+                self._initial.require_finite(state)
+        elif jax.tree.leaves(state):
+            self._warn("this loop cannot be resumed or restarted. Get its state from worker.restore_or_init().")
+
+    def _resume_info(self, state: Any) -> ResumeInfo | None:
+        return self._initial.resume_info(state, self._warn) if self._initial else None
+
+    def _warn(self, warning: str) -> None:
+        if self.rank == 0:
+            self._link.send(Notice(warning))
 
     def _seconds_until_save(self, step: int, step_seconds: float) -> float:
         """An estimate. It only decides when the save's buffers are prepared, so ranks may differ."""
@@ -229,7 +250,7 @@ class Worker:
         self._saver.wait()
 
     def _save(self, step: int, state: Any) -> None:
-        self._saver.save(step, state, self._tracks.encode())
+        self._saver.save(step, state, self._tracks.encode(), self._resume_info(state))
 
     def _abort(self, error: BaseException) -> NoReturn:
         abort(self._link, error, self._current_step, self._saver.wait_quietly)

@@ -16,6 +16,11 @@ MANIFEST = "_grug/manifest.json"
 CHECKSUM_BYTES = 4
 
 Kind = Literal["jax", "numpy", "numpy_scalar", "python"]
+# A dtype's name and a shape, as the user sees them.
+ArrayType = tuple[str, Shape]
+# How many elements of a leaf may be `nan`, `inf` or `-inf`. None allows any number.
+Limits = dict[str, int | None]
+Aliases = tuple[tuple[str, ...], ...]
 
 
 class Damaged(GrugError):
@@ -24,10 +29,27 @@ class Damaged(GrugError):
 
 @dataclass(frozen=True)
 class Receipt:
-    """Says that one process's share of a save is durable, with its size and any leaves that are not finite."""
+    """Says that one process's share of a save is durable, with its size and any leaves that have diverged."""
 
     bytes: int
     non_finite: tuple[str, ...]
+    # What this share holds of the NaN and infinities of leaves whose limits only the sum of all shares can pass.
+    partial_counts: dict[str, dict[str, int]]
+
+
+@dataclass(frozen=True)
+class ResumeInfo:
+    """What a resume needs to know about the state, besides its arrays. Leaves are named by their paths."""
+
+    # As `init_state` gave them. A manifest leaves out those that are as saved.
+    initial_types: dict[str, ArrayType]
+    sentinels: dict[str, Limits]
+    # The leaves that are no arrays: each one's text, or None if a resume takes it from `init_state`.
+    others: dict[str, str | None]
+    # For each object that the state holds in several places, those places.
+    aliases: Aliases
+    # False if a resume must call `init_state`, because it keeps arrays outside the state's leaves.
+    traceable: bool
 
 
 @dataclass(frozen=True)
@@ -66,6 +88,10 @@ class Manifest:
     leaves: tuple[Leaf, ...]
     # The checksum of each file that only other readers need.
     files: dict[str, int]
+    resume: ResumeInfo | None = None
+
+    def text(self, path: str) -> str | None:
+        return self.resume.others.get(path) if self.resume else None
 
 
 def checksum(data: Any, so_far: int = 0) -> int:
@@ -107,7 +133,12 @@ def read_required(store: Store, key: str, file: str) -> bytes:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     leaves = [vars(leaf) for leaf in manifest.leaves]
-    return seal({"format": FORMAT, "world_size": manifest.world_size, "files": manifest.files, "leaves": leaves})
+    content = {"format": FORMAT, "world_size": manifest.world_size, "files": manifest.files, "leaves": leaves}
+    if manifest.resume is not None:
+        saved = {leaf.path: (leaf.dtype, leaf.shape) for leaf in manifest.leaves}
+        changed = {path: was for path, was in manifest.resume.initial_types.items() if saved.get(path) != was}
+        content["resume"] = vars(manifest.resume) | {"initial_types": changed}
+    return seal(content)
 
 
 def read_manifest(store: Store, key: str) -> Manifest:
@@ -120,7 +151,11 @@ def read_manifest(store: Store, key: str) -> Manifest:
         )
     names = [field.name for field in dataclasses.fields(Leaf)]
     leaves = tuple(Leaf(**{name: _frozen(leaf[name]) for name in names}) for leaf in content["leaves"])
-    return Manifest(content["world_size"], leaves, content["files"])
+    if resume := content.get("resume"):
+        types = {path: _frozen(initial) for path, initial in resume["initial_types"].items()}
+        aliases = _frozen(resume["aliases"])
+        resume = ResumeInfo(types, resume["sentinels"], resume["others"], aliases, resume["traceable"])
+    return Manifest(content["world_size"], leaves, content["files"], resume)
 
 
 def encode_extra(extra: bytes | None) -> bytes:

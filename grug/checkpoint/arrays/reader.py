@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -14,44 +15,34 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from grug.checkpoint.arrays import transfer
-from grug.checkpoint.arrays.grid import Box, Shape
+from grug.checkpoint.arrays.aliases import tie
+from grug.checkpoint.arrays.grid import Box
+from grug.checkpoint.arrays.leaves import FlatTree, Wanted, array_type, canonical, from_text
 from grug.checkpoint.arrays.loading import Loader
 from grug.checkpoint.arrays.manifest import Leaf, read_extra, read_manifest
-from grug.checkpoint.arrays.names import exact_name
-from grug.errors import ConfigError
+from grug.checkpoint.arrays.matching import logical_type, require_fit
 from grug.storage import Store
 
-__all__ = ["Wanted", "read_extra", "restore"]
+__all__ = ["read_extra", "restore"]
 
 _READ_THREADS = 8
 # The window is how much may be read ahead into host buffers. This much keeps every thread busy.
 _MAX_WINDOW_BYTES = 256 << 20
 # A small state gets a window of an eighth of its size, since faulting in more pages would cost more than it saves.
 _WINDOW_SHARE = 8
-_PROBLEMS_SHOWN = 20
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """A leaf of `like`. Unlike a jax.ShapeDtypeStruct, it can ask for host memory and leave the sharding open."""
-
-    shape: Shape
-    dtype: Any
-    sharding: Sharding | None
-    in_host_memory: bool
 
 
 def restore(store: Store, key: str, like: Any, *, staging_bytes: int, mesh: Mesh | None = None) -> Any:
-    """The tree saved at `key`, in the structure and shardings of `like`.
+    """The tree saved at `key`, in the structure and shardings of `like`, which may be a FlatTree.
 
+    Arrays have their saved types. A leaf that no checkpoint holds, such as a function, is taken from `like`.
     A leaf without a sharding comes back as the kind of value that was saved and, given a `mesh`, split
     over the same axes. Damage raises Damaged only in the processes that read the damaged file.
     """
     manifest = read_manifest(store, key)
-    nodes, structure = jax.tree_util.tree_flatten_with_path(like)
-    wanted = {exact_name(path): value if hasattr(value, "dtype") else np.asarray(value) for path, value in nodes}
-    saved = {leaf.path: leaf for leaf in manifest.leaves}
-    _require_same_tree(store.path(key), saved, wanted)
+    like = like if isinstance(like, FlatTree) else FlatTree.of(like)
+    require_fit(store.path(key), manifest, like)
+    wanted, saved = like.arrays, {leaf.path: leaf for leaf in manifest.leaves}
 
     loader = Loader(store, key)
     given = {name: getattr(value, "sharding", None) for name, value in wanted.items()}
@@ -60,7 +51,9 @@ def restore(store: Store, key: str, like: Any, *, staging_bytes: int, mesh: Mesh
         mesh = next((s.mesh for s in given.values() if isinstance(s, NamedSharding) and isinstance(s.mesh, Mesh)), mesh)
     targets = []
     for name, value in wanted.items():
-        sharding = given[name] or _as_saved(saved[name], mesh)
+        # A sharding is stated for a shape, which the steps may have changed.
+        stated = given[name] if array_type(value)[1] == logical_type(saved[name])[0] else None
+        sharding = stated or _as_saved(saved[name], mesh)
         if isinstance(value, Wanted) and value.in_host_memory:
             sharding = (sharding or SingleDeviceSharding(jax.local_devices()[0])).with_memory_kind("pinned_host")
         targets.append(_Target(saved[name], sharding))
@@ -73,9 +66,17 @@ def restore(store: Store, key: str, like: Any, *, staging_bytes: int, mesh: Mesh
             _load(targets, loader, pool, min(staging_bytes, _window(targets)))
             for check in checks:
                 check.result()
-            return jax.tree.unflatten(structure, [target.value() for target in targets])
+            values = {name: from_text(manifest.text(name), value) for name, value in like.others.items()}
+            values |= {each.leaf.path: _as_member(each.value(), wanted[each.leaf.path]) for each in targets}
+        tree = like.structure.unflatten(values[name] for name, _ in like.leaves)
+        return tie(tree, manifest.resume.aliases if manifest.resume else ())
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _as_member(value: Any, like: Any) -> Any:
+    """A member of an IntEnum is stored as its number."""
+    return type(like)(value) if isinstance(like, Enum) and isinstance(value, int | float) else value
 
 
 def _as_saved(leaf: Leaf, mesh: Mesh | None) -> Sharding | None:
@@ -102,7 +103,7 @@ class _Target:
         if sharding is None:
             self._devices[Box.whole(leaf.shape)] = []
             return
-        shape = _logical(leaf)[0]
+        shape = logical_type(leaf)[0]
         for device, index in sharding.addressable_devices_indices_map(shape).items():
             box = Box.of((*(index or ()), *[slice(None)] * (len(leaf.shape) - len(shape))), leaf.shape)
             self._devices.setdefault(box, []).append(device)
@@ -151,7 +152,7 @@ class _Target:
                 self._shards[device] = jax.device_put(data, home)
                 continue
             if device not in self._shards:
-                self._shards[device] = transfer.zeros_on(shard.shape, _canonical(self.dtype), device)
+                self._shards[device] = transfer.zeros_on(shard.shape, canonical(self.dtype), device)
             self._shards[device] = transfer.paste(self._shards[device], data, part.within(shard).start)
         # The host buffer is free only when the transfers have ended.
         jax.block_until_ready(list(self._shards.values()))
@@ -165,8 +166,8 @@ class _Target:
                 return array if leaf.kind == "numpy" else array[()] if leaf.kind == "numpy_scalar" else array.item()
         else:
             # A key's own axes come last and are never sharded, so the key's sharding also fits its data.
-            arrays = [shards[device] for device in sharding.addressable_devices_indices_map(_logical(leaf)[0])]
-            array = jax.make_array_from_single_device_arrays(leaf.shape, sharding, arrays, dtype=_canonical(self.dtype))
+            arrays = [shards[device] for device in sharding.addressable_devices_indices_map(logical_type(leaf)[0])]
+            array = jax.make_array_from_single_device_arrays(leaf.shape, sharding, arrays, dtype=canonical(self.dtype))
         if leaf.key_impl:
             return jax.random.wrap_key_data(array, impl=leaf.key_impl)
         return _weakened(array) if leaf.weak or (leaf.kind == "python" and leaf.dtype != "bool") else array
@@ -220,52 +221,3 @@ def _weakened(array: Any) -> jax.Array:
     """The same buffers with a weak type. JAX has no function for this, so it calls the array's constructor."""
     shards = [shard.data for shard in array.addressable_shards]
     return type(array)(jax.typeof(array).update(weak_type=True), array.sharding, shards, committed=array.committed)
-
-
-def _canonical(dtype: np.dtype) -> np.dtype:
-    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-
-
-def _logical(leaf: Leaf) -> tuple[Shape, Any]:
-    """The shape and dtype of a leaf as its user sees them."""
-    if leaf.key_impl is None:
-        return leaf.shape, jnp.dtype(leaf.dtype)
-    data = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
-    keys = jax.eval_shape(lambda data: jax.random.wrap_key_data(data, impl=leaf.key_impl), data)
-    return keys.shape, keys.dtype
-
-
-def _difference(leaf: Leaf, wanted: Any) -> str | None:
-    shape, dtype = _logical(leaf)
-    accepted = {str(dtype)}
-    if leaf.kind != "jax":
-        # Tracing narrows 64-bit host values, so that is how they appear in `like`.
-        accepted.add(str(_canonical(dtype)))
-    if tuple(wanted.shape) != shape or str(getattr(wanted.dtype, "name", wanted.dtype)) not in accepted:
-        return f"saved as {dtype}{list(shape)}, now {wanted.dtype}{list(wanted.shape)}"
-    if leaf.kind == "jax" and leaf.key_impl is None and _canonical(dtype) != dtype:
-        return f"saved as {dtype}, which needs JAX_ENABLE_X64=1"
-    sharding = getattr(wanted, "sharding", None)
-    if isinstance(sharding, NamedSharding):
-        try:
-            sharding.shard_shape(shape)
-        except ValueError:
-            return f"{list(shape)} does not divide as {sharding.spec} over the mesh {dict(sharding.mesh.shape)}"
-    return None
-
-
-def _require_same_tree(place: str, saved: dict[str, Leaf], wanted: dict[str, Any]) -> None:
-    problems = [f"{name}: not in the checkpoint" for name in wanted if name not in saved]
-    problems += [f"{name}: only in the checkpoint" for name in saved if name not in wanted]
-    problems += [
-        f"{name}: {difference}"
-        for name, leaf in saved.items()
-        if name in wanted and (difference := _difference(leaf, wanted[name]))
-    ]
-    if len(problems) > _PROBLEMS_SHOWN:
-        problems[_PROBLEMS_SHOWN:] = [f"and {len(problems) - _PROBLEMS_SHOWN} more"]
-    if problems:
-        raise ConfigError(
-            f"The checkpoint {place} does not fit this state. Undo the change to the model, or use a new run.dir.",
-            *(f"  {problem}" for problem in problems),
-        )

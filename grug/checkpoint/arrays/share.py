@@ -1,6 +1,7 @@
 """Which chunks of a pytree a process writes. Every process reaches the same answer alone."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from grug.checkpoint.arrays.grid import Box, Shape, chunk_shape
 from grug.checkpoint.arrays.interop import Entry, empty_type
+from grug.checkpoint.arrays.leaves import is_array
 from grug.checkpoint.arrays.manifest import Kind, Leaf
 from grug.checkpoint.arrays.names import exact_name, folder_name, orbax_keys
 from grug.errors import ConfigError
@@ -40,12 +42,13 @@ class Share:
     chunks: list[Chunk]
 
 
-def plan_share(tree: Any, rank: int, world_size: int) -> Share:
-    """Raises ConfigError naming every leaf that cannot be saved."""
+def plan_share(tree: Any, rank: int, world_size: int, left_out: Collection[str] = ()) -> Share:
+    """Raises ConfigError naming every leaf that cannot be saved. Other readers see None for those `left_out`."""
     # Shardings use JAX's process numbers, which on TPUs need not be the ranks.
     process = jax.process_index() if jax.process_count() == world_size else rank
     nodes = jax.tree_util.tree_flatten_with_path(tree, is_leaf=lambda node: empty_type(node) is not None)[0]
     names = [exact_name(path) for path, _ in nodes]
+    nodes = [(path, None if name in left_out else value) for name, (path, value) in zip(names, nodes, strict=True)]
     problems = [f"Two leaves are both called {name}. Give them distinct keys." for name in _repeated(names)]
     problems += [
         f"Cannot save the leaf {name}: {problem}"
@@ -125,7 +128,9 @@ def _problem(value: Any) -> str | None:
     elif isinstance(value, int) and not -(2**63) <= value < 2**64:
         return "the integer does not fit in 64 bits. Keep it outside the state, with worker.track."
     elif not isinstance(value, np.ndarray | np.generic | int | float | complex):
-        return f"a {type(value).__name__} is not an array or a number. Make it static, or use worker.track."
+        if is_array(value):
+            return f"a {type(value).__name__} is not a JAX or numpy array. Put its value in the state instead."
+        return f"a {type(value).__name__} is not an array or a number. Have init_state return it, or use worker.track."
     dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
     if (
         isinstance(dtype, np.dtype)

@@ -3,6 +3,7 @@
 import os
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from grug.checkpoint.arrays import manifest, transfer
-from grug.checkpoint.arrays.interop import Entry, interop_files
-from grug.checkpoint.arrays.manifest import CHECKSUM_BYTES, Leaf, Manifest, Receipt, checksum
-from grug.checkpoint.arrays.share import Chunk, plan_share
+from grug.checkpoint.arrays import manifest, non_finite, transfer
+from grug.checkpoint.arrays.interop import interop_files
+from grug.checkpoint.arrays.manifest import CHECKSUM_BYTES, Leaf, Limits, Manifest, Receipt, ResumeInfo, checksum
+from grug.checkpoint.arrays.share import Chunk, Share, plan_share
 from grug.checkpoint.arrays.staging import BufferPool
 from grug.errors import GrugError
 from grug.storage import Store
@@ -37,9 +38,9 @@ class Writer:
         self.staged_bytes = 0
         """The size of the buffers that `prepare` allocates, for the last tree that was checked or saved."""
 
-    def check(self, tree: Any) -> None:
+    def check(self, tree: Any, resume: ResumeInfo | None = None) -> None:
         """Raise a ConfigError for any leaf that a save would refuse."""
-        self._note_sizes(plan_share(tree, self._rank, self._world_size).chunks)
+        self._note_sizes(self._plan(tree, resume).chunks)
 
     def prepare(self) -> None:
         """Begin to make the next save's buffers. No save may be in flight."""
@@ -59,6 +60,7 @@ class Writer:
         extra: bytes | None,
         on_done: Callable[[Receipt | Exception], None],
         store: Store | None = None,
+        resume: ResumeInfo | None = None,
     ) -> None:
         """Return once the tree may be donated or changed. `key` must be unused.
 
@@ -69,7 +71,7 @@ class Writer:
         in the computation that makes the tree, or on an interrupt.
         """
         self.wait()
-        share = plan_share(tree, self._rank, self._world_size)
+        share = self._plan(tree, resume)
         jax.block_until_ready([chunk.source for chunk in share.chunks])
         del tree
         self._note_sizes(share.chunks)
@@ -82,9 +84,9 @@ class Writer:
             pool.stop()
 
         def finish() -> None:
-            save.attempt(save.describe, share.entries if self._rank == 0 else None, self._world_size)
+            save.attempt(save.describe, share if self._rank == 0 else None, self._world_size, resume)
             save.attempt(save.write_file, manifest.extra_file(self._rank), manifest.encode_extra(extra))
-            on_done(save.finish(share.process))
+            on_done(save.finish(share.process, resume.sentinels if resume else {}))
 
         self._finisher = threading.Thread(target=finish, name="grug-save")
         self._finisher.start()
@@ -93,6 +95,9 @@ class Writer:
         """Return when the save in flight, if any, has ended and its `on_done` has returned."""
         if self._finisher is not None:
             self._finisher.join()
+
+    def _plan(self, tree: Any, resume: ResumeInfo | None) -> Share:
+        return plan_share(tree, self._rank, self._world_size, resume.others if resume else ())
 
     def _note_sizes(self, chunks: list[Chunk]) -> None:
         self._sizes = _pool_sizes(chunks, self._staging_bytes)
@@ -139,7 +144,8 @@ class _Save:
         self._failures: list[Exception] = []
         self._sizes: dict[str, int] = {}
         self._checksums: dict[str, int] = {}
-        self._non_finite: set[str] = set()
+        # By chunk, so that one whose upload is made again counts once.
+        self._non_finite: dict[str, tuple[Leaf, Counter[str]]] = {}
 
     def stage(self, chunks: list[Chunk]) -> None:
         """Empties `chunks`, and returns when their sources are no longer needed."""
@@ -159,13 +165,13 @@ class _Save:
             chunks.clear()
             self._may_write.set()
 
-    def describe(self, entries: list[Entry] | None, world_size: int) -> None:
-        if entries is None:
+    def describe(self, share: Share | None, world_size: int, resume: ResumeInfo | None) -> None:
+        if share is None:
             return
-        files = interop_files(entries)
-        leaves = tuple(entry.value for entry in entries if isinstance(entry.value, Leaf))
+        files = interop_files(share.entries)
+        leaves = tuple(entry.value for entry in share.entries if isinstance(entry.value, Leaf))
         sums = {name: checksum(data) for name, data in files.items()}
-        files[manifest.MANIFEST] = manifest.encode_manifest(Manifest(world_size, leaves, sums))
+        files[manifest.MANIFEST] = manifest.encode_manifest(Manifest(world_size, leaves, sums, resume))
         for name, data in files.items():
             self._writers.submit(self.attempt, self.write_file, name, data)
 
@@ -173,13 +179,13 @@ class _Save:
         self._store.upload(f"{self._key}/{name}", len(data), lambda: [memoryview(data)])
         self._sizes[name] = len(data)
 
-    def finish(self, process: int) -> Receipt | Exception:
+    def finish(self, process: int, sentinels: dict[str, Limits]) -> Receipt | Exception:
         self._writers.shutdown()
         self.attempt(self.write_file, manifest.checksums_file(process), manifest.seal(self._checksums))
         self.attempt(self._store.settle, [f"{self._key}/{name}" for name in self._sizes])
         if self._failures:
             return self._failures[0]
-        return Receipt(sum(self._sizes.values()), tuple(sorted(self._non_finite)))
+        return Receipt(sum(self._sizes.values()), *non_finite.judge(self._non_finite.values(), sentinels))
 
     def attempt(self, work: Callable[..., None], *arguments: Any) -> None:
         """Run `work` and record its failure. After one, the rest is skipped, so an outage costs a single timeout."""
@@ -224,14 +230,16 @@ class _Save:
 
     def _write_chunk(self, leaf: Leaf, name: str, size: int, parts: Callable[[], Iterator[np.ndarray]]) -> None:
         def pieces() -> Iterator[memoryview]:
-            crc = 0
+            crc, counts = 0, Counter[str]()
             for part in parts():
                 for block in transfer.blocks(part):
                     # The checksum goes first, since it is the quicker of the two at bringing a block into the cache.
                     crc = checksum(transfer.as_bytes(block), crc)
                     if leaf.kind != "python" and not transfer.is_finite(block):
-                        self._non_finite.add(leaf.path)
+                        counts += non_finite.count_block(block)
                 yield transfer.as_bytes(part)
+            if counts:
+                self._non_finite[name] = leaf, counts
             self._checksums[name] = crc
             yield memoryview(crc.to_bytes(CHECKSUM_BYTES, "little"))
 

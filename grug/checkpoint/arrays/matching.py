@@ -1,0 +1,71 @@
+"""Whether a checkpoint fits the state that is to be restored from it."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from grug.checkpoint.arrays.grid import Shape
+from grug.checkpoint.arrays.leaves import FlatTree, array_type, canonical, type_text
+from grug.checkpoint.arrays.manifest import ArrayType, Leaf, Manifest
+from grug.errors import ConfigError
+
+_PROBLEMS_SHOWN = 20
+
+
+def logical_type(leaf: Leaf) -> tuple[Shape, Any]:
+    """The shape and dtype of a leaf as its user sees them."""
+    if leaf.key_impl is None:
+        return leaf.shape, jnp.dtype(leaf.dtype)
+    data = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+    keys = jax.eval_shape(lambda data: jax.random.wrap_key_data(data, impl=leaf.key_impl), data)
+    return keys.shape, keys.dtype
+
+
+def shortened(problems: Sequence[str]) -> list[str]:
+    """Indented lines, with a count in place of those that nobody would read."""
+    rest = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
+    return [f"  {problem}" for problem in [*problems[:_PROBLEMS_SHOWN], *rest]]
+
+
+def require_fit(place: str, manifest: Manifest, like: FlatTree) -> None:
+    """Each array of `like` must have the saved type, or the type that it had when the saved run began."""
+    wanted, saved = like.arrays, {leaf.path: leaf for leaf in manifest.leaves}
+    initial = manifest.resume.initial_types if manifest.resume else {}
+    problems = [f"{name}: not in the checkpoint" for name in wanted if name not in saved]
+    problems += [f"{name}: only in the checkpoint" for name in saved if name not in wanted]
+    problems += [
+        f"{name}: {difference}"
+        for name, leaf in saved.items()
+        if name in wanted and (difference := _difference(leaf, wanted[name], initial.get(name)))
+    ]
+    problems += [
+        f"{name}: saved as {text!r}, which is no member of {type(value).__name__}"
+        for name, value in like.others.items()
+        if isinstance(value, Enum) and (text := manifest.text(name)) and text not in type(value).__members__
+    ]
+    if problems:
+        raise ConfigError(
+            f"The checkpoint {place} does not fit this state. Undo the change to the model, or use a new run.dir.",
+            *shortened(problems),
+        )
+
+
+def _difference(leaf: Leaf, wanted: Any, initial: ArrayType | None) -> str | None:
+    shape, dtype = logical_type(leaf)
+    if leaf.kind == "jax" and leaf.key_impl is None and canonical(dtype) != dtype:
+        return f"saved as {dtype}, which needs JAX_ENABLE_X64=1"
+    then, now = array_type(jax.ShapeDtypeStruct(shape, dtype)), array_type(wanted)
+    if now not in (then, initial):
+        began = f", which began as {type_text(*initial)}" if initial and initial != then else ""
+        return f"saved as {type_text(dtype, shape)}{began}, now {type_text(*now)}"
+    sharding = getattr(wanted, "sharding", None)
+    if isinstance(sharding, NamedSharding) and now[1] == shape:
+        try:
+            sharding.shard_shape(shape)
+        except ValueError:
+            return f"{list(shape)} does not divide as {sharding.spec} over the mesh {dict(sharding.mesh.shape)}"
+    return None
