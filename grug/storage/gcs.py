@@ -19,7 +19,7 @@ from urllib3.exceptions import HTTPError
 
 from grug.storage.google_credentials import Login, LookUpError
 from grug.storage.objects import Bucket, Fault, ObjectStore, Page
-from grug.storage.retry import LONGEST_STALL_SECONDS, PATIENCE_SECONDS, STALL_SECONDS, is_busy
+from grug.storage.retry import BLOCK_BYTES, LONGEST_STALL_SECONDS, PATIENCE_SECONDS, STALL_SECONDS, is_busy
 from grug.storage.streams import Response, Upload
 
 _TIMEOUT = (STALL_SECONDS, LONGEST_STALL_SECONDS)
@@ -63,7 +63,7 @@ class _Body:
         return self._upload.size
 
     def __iter__(self) -> Iterator[bytes]:
-        return iter(lambda: self._upload.read(self._upload.size), b"")
+        return iter(lambda: self._upload.read(2 * BLOCK_BYTES), b"")
 
 
 class _GcsBucket(Bucket):

@@ -55,7 +55,7 @@ class LocalStore(Store):
             with open(path, "rb") as file:
                 if start:
                     file.seek(start)
-                return watch.read(file.read, end - start)
+                return b"".join(watch.blocks(file.read, end - start))
 
         return self._look("read", key, read)
 

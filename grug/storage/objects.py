@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from grug.errors import StorageError
@@ -134,23 +135,23 @@ class ObjectStore(Store):
         self.upload(key, len(data), lambda: [memoryview(data)])
 
     def upload(self, key: str, size: int, pieces: Pieces) -> None:
-        def put(client: Any, watch: Watch) -> None:
+        def put(watch: Watch) -> None:
             with Upload(size, pieces, watch) as body:
-                watch.call(lambda: self._bucket.put(client, self._name(key), body))
+                self._send(watch, self._bucket.put, self._name(key), body)
 
         self._policy.run(self._request("write", key, put))
 
     def create(self, key: str, data: bytes) -> bool:
         name, creator, tries = self._name(key), os.urandom(16).hex(), 0
 
-        def put(client: Any, watch: Watch) -> bool:
+        def put(watch: Watch) -> bool:
             nonlocal tries
             tries += 1
             with Upload(len(data), lambda: [memoryview(data)], watch) as body:
-                if watch.call(lambda: self._bucket.put_new(client, name, body, creator)):
+                if self._send(watch, self._bucket.put_new, name, body, creator):
                     return True
             # An earlier try may have landed although its answer was lost.
-            return tries > 1 and watch.call(lambda: self._bucket.creator(client, name)) == creator
+            return tries > 1 and self._send(watch, self._bucket.creator, name) == creator
 
         return self._policy.run(self._request("create", key, put))
 
@@ -180,11 +181,11 @@ class ObjectStore(Store):
             self._policy.run(request)
 
     def _removal(self, key: str, names: list[str]) -> Callable[[Watch], None]:
-        def remove(client: Any, watch: Watch) -> None:
+        def remove(watch: Watch) -> None:
             # A try that is left behind keeps a list of its own.
             left = names.copy()
             try:
-                watch.call(lambda: self._bucket.remove(client, left))
+                self._send(watch, self._bucket.remove, left)
             finally:
                 if not watch.abandoned:
                     names[:] = left
@@ -198,8 +199,8 @@ class ObjectStore(Store):
         return f"{self._name(key)}/".removeprefix("/")
 
     def _get(self, key: str, span: tuple[int, int] | None, use: Callable[[Download], T]) -> T | None:
-        def get(client: Any, watch: Watch) -> T | None:
-            response = watch.call(lambda: self._bucket.get(client, self._name(key), span))
+        def get(watch: Watch) -> T | None:
+            response = self._send(watch, self._bucket.get, self._name(key), span)
             if response is None:
                 return None
             with closing(Download(response, watch)) as source:
@@ -215,9 +216,9 @@ class ObjectStore(Store):
     ) -> Iterator[Sequence[str]]:
         token = None
 
-        def fetch(client: Any, watch: Watch) -> Page:
-            options: dict[str, Any] = {"shallow": shallow, "after": after, "token": token, "limit": limit or PAGE_KEYS}
-            return watch.call(lambda: self._bucket.page(client, prefix, **options))
+        def fetch(watch: Watch) -> Page:
+            page = partial(self._bucket.page, shallow=shallow, after=after, token=token, limit=limit or PAGE_KEYS)
+            return self._send(watch, page, prefix)
 
         while True:
             page = self._policy.run(self._request("list", key, fetch))
@@ -225,13 +226,23 @@ class ObjectStore(Store):
             if not (token := page.token):
                 return
 
-    def _request(self, verb: str, key: str, call: Callable[[Any, Watch], T]) -> Callable[[Watch], T]:
+    def _send(self, watch: Watch, request: Callable[..., T], *arguments: object) -> T:
+        """Make one of the bucket's requests."""
+
+        def send() -> T:
+            client = self._connection.client()
+            watch.moved()
+            return request(client, *arguments)
+
+        return watch.call(send)
+
+    def _request(self, verb: str, key: str, call: Callable[[Watch], T]) -> Callable[[Watch], T]:
         """One try of `call`, for the policy to run."""
         path = self.path(key)
 
         def request(watch: Watch) -> T:
             try:
-                return call(watch.call(self._connection.client), watch)
+                return call(watch)
             except Exception as error:
                 fault = self._bucket.explain(error)
                 if fault is None:

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from grug.errors import StorageError
+from grug.storage.threads import run_in_thread
 
 T = TypeVar("T")
 
@@ -29,6 +30,8 @@ PATIENCE_SECONDS = 10.0
 STALL_SECONDS = 8.0
 LONGEST_STALL_SECONDS = 64.0
 BLOCK_BYTES = 64 << 10
+# Small blocks cost CPU time, so those of a read grow while they come quickly.
+_LARGEST_BLOCK_BYTES = 512 << 10
 
 # Past the deadline, a retry is given up when it has been still for this long.
 _OVERDUE_SECONDS = 3.0
@@ -55,6 +58,7 @@ class Watch:
         self._limit = limit
         self._deadline = deadline
         self._working = threading.Lock()
+        self._block_bytes = BLOCK_BYTES
         self.abandoned = False
         self.last_moved = time.monotonic()
 
@@ -70,13 +74,12 @@ class Watch:
                 if not self.abandoned:
                     errors.append(error)
 
-        thread = threading.Thread(target=run, name="grug-request", daemon=True)
         try:
-            thread.start()
+            running = run_in_thread(run)
         except RuntimeError:  # Python starts no thread while it exits, and an exit handler may still use storage.
             return work()
         try:
-            self._wait(thread)
+            self._wait(running)
         except BaseException:
             with self._working:
                 self.abandoned = True
@@ -91,14 +94,17 @@ class Watch:
             raise TimeoutError(errno.ETIMEDOUT, "the request was given up")
         self.last_moved = time.monotonic()
 
-    def read(self, read: Callable[[int], bytes], count: int) -> bytes:
+    def blocks(self, read: Callable[[int], bytes], count: int) -> Iterator[bytes]:
         """Read `count` bytes, or to the end, a block at a time."""
-        blocks = []
-        while count > 0 and (block := read(min(count, BLOCK_BYTES))):
+        while count > 0:
+            began = time.monotonic()
+            if not (block := read(min(count, self._block_bytes))):
+                return
             self.moved()
-            blocks.append(block)
+            quick = self.last_moved - began < _TICK_SECONDS
+            self._block_bytes = min(2 * self._block_bytes, _LARGEST_BLOCK_BYTES) if quick else BLOCK_BYTES
             count -= len(block)
-        return b"".join(blocks)
+            yield block
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -108,13 +114,10 @@ class Watch:
             yield
             self.moved()
 
-    def _wait(self, thread: threading.Thread) -> None:
+    def _wait(self, running: threading.Lock) -> None:
         # Ticks are counted instead of the clock's time, so that a process that was suspended sees no stall.
         still, seen = 0.0, self.last_moved
-        while True:
-            thread.join(_TICK_SECONDS)
-            if not thread.is_alive():
-                return
+        while not running.acquire(timeout=_TICK_SECONDS):
             still = 0.0 if self._working.locked() or self.last_moved != seen else still + _TICK_SECONDS
             seen = self.last_moved
             overdue = self._deadline is not None and time.monotonic() > self._deadline

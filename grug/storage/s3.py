@@ -18,6 +18,7 @@ from grug.storage.objects import Bucket, Fault, ObjectStore, Page
 from grug.storage.retry import LONGEST_STALL_SECONDS, PATIENCE_SECONDS, STALL_SECONDS, is_busy
 from grug.storage.streams import Response, Upload
 
+_SMALL_BODY_BYTES = 256 << 10
 _NETWORK_ERRORS = (
     *(exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError),
     *(parsers.ResponseParserError, HTTPError, ConnectionError, TimeoutError),
@@ -74,7 +75,9 @@ class _S3Bucket(Bucket):
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
         )
-        return _Client(session.create_client("s3", config=config), credentials)
+        s3 = session.create_client("s3", config=config)
+        s3.meta.events.register("before-sign.s3.PutObject", _send_small_body_at_once)
+        return _Client(s3, credentials)
 
     def refresh(self, client: _Client) -> None:
         try:
@@ -158,6 +161,12 @@ class _S3Bucket(Bucket):
             # A key that has been replaced is found by the next request.
             return Fault(cause, _CHECK_CREDENTIALS, passing=False, stale=code != "AccessDenied")
         return Fault(cause, "Check the AWS_* variables, and that the server supports S3's conditional writes.", False)
+
+
+def _send_small_body_at_once(request: Any, **event: Any) -> None:
+    """botocore waits for the server's leave before any body. That round trip takes longer than a small body does."""
+    if int(request.headers["Content-Length"]) <= _SMALL_BODY_BYTES:
+        del request.headers["Expect"]
 
 
 def _status(error: Exception) -> int:

@@ -2,13 +2,11 @@
 
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from grug.storage.base import Pieces
-from grug.storage.retry import BLOCK_BYTES, Watch
-
-_READ_BYTES = 4 << 20
+from grug.storage.retry import Watch
 
 
 class Upload(io.RawIOBase):
@@ -51,7 +49,6 @@ class Upload(io.RawIOBase):
                     raise
                 if self._piece is None:
                     return b""
-            size = min(size, 2 * BLOCK_BYTES)
             data, self._piece = bytes(self._piece[:size]), self._piece[size:]
             self._position += len(data)
             return data
@@ -88,23 +85,35 @@ class Download:
         self._watch = watch
 
     def readinto(self, buffer: memoryview, /) -> int:
-        data = self._read(min(len(buffer), _READ_BYTES))
-        buffer[: len(data)] = data
-        return len(data)
+        # A read that is left behind must not keep the caller's buffer alive.
+        rest = [buffer]
+        count = min(len(buffer), self._left)
+
+        def fill() -> None:
+            for block in self._blocks(count):
+                with self._watch.working():
+                    rest[0][: len(block)] = block
+                    rest[0] = rest[0][len(block) :]
+
+        try:
+            if count:
+                self._watch.call(fill)
+        finally:
+            rest.clear()
+        return count
 
     def read_all(self) -> bytes:
-        return self._read(self._left)
+        return self._watch.call(lambda: b"".join(self._blocks(self._left)))
 
     def close(self) -> None:
         # Closing would wait for the stalled read. That read ends by itself, and takes the connection with it.
         if not self._watch.abandoned:
             self._response.close()
 
-    def _read(self, count: int) -> bytes:
-        if not (count := min(count, self._left)):
-            return b""
-        data = self._watch.call(lambda: self._watch.read(self._response.read, count))
-        if len(data) < count:
+    def _blocks(self, count: int) -> Iterator[bytes]:
+        left_after = self._left - count
+        for block in self._watch.blocks(self._response.read, count):
+            self._left -= len(block)
+            yield block
+        if self._left > left_after:
             raise ConnectionError("the answer ended early")
-        self._left -= count
-        return data

@@ -1,6 +1,7 @@
 """S3 and GCS behind a proxy that fails their requests."""
 
 import json
+import mmap
 import os
 import random
 import subprocess
@@ -70,6 +71,12 @@ def test_one_failed_request_costs_that_request(cloud, store, retried, status):
     assert [error.passing for error in retried] == [True] * len(results)
 
 
+@pytest.mark.parametrize(("size", "asks_first"), [(1000, False), (len(DATA), True)])
+def test_only_a_large_write_to_s3_asks_before_it_sends(s3, size, asks_first):  # noqa: F811
+    open_store(s3.url).write("a", DATA[:size])
+    assert ["expect" in request.headers for request in s3.proxy.requests] == [asks_first]
+
+
 def test_a_refusal_is_raised_at_once(cloud, store, retried):
     refusal = cloud.proxy.answer(403)
     for operation in operations(store):
@@ -113,6 +120,17 @@ def test_an_answer_that_stops_or_trickles_or_breaks_off_is_fetched_again(cloud, 
     for read in (store.read, lambda key: store.download(key, download)):
         fault = cloud.proxy.lose_answer(after=after) if rate is None else cloud.proxy.slow_answer(rate, after=after)
         assert (read("a") == DATA, fault.hits) == (True, 1)
+
+
+def test_a_stalled_read_lets_go_of_the_callers_buffer(cloud, store, quick_stalls):
+    def consume(source, size):
+        # A map cannot be closed while there is a view of it.
+        with mmap.mmap(-1, size) as buffer, memoryview(buffer) as view:
+            return view[: source.readinto(view)].tobytes()
+
+    store.write("a", DATA)
+    stall = cloud.proxy.slow_answer(0, after=500_000)
+    assert (store.download("a", consume) == DATA, stall.hits) == (True, 1)
 
 
 def test_a_transfer_that_moves_outlasts_the_deadline_and_the_limit_on_stalls(cloud, store, monkeypatch):
