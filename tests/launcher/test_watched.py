@@ -62,11 +62,11 @@ def test_its_long_compile_is_no_hang(cli):
 
 def test_its_exit_0_after_a_preemption_or_a_stop_is_not_finishing(cli, trainer):
     run = cli.launch("faults.max_restarts=0", *trainer("Endless"))
-    workers = eventually(
-        lambda: os.path.exists(f"{cli.run_dir}/v2-2") and (now := cli.status())["step"] and now["workers"]
-    )
+    # Not from status, which may still show the Python that the wrapper runs first.
+    [pid] = run.expect(r"rank 1 is process (\d+)\.")
+    eventually(lambda: os.path.exists(f"{cli.run_dir}/v2-2") and cli.status()["step"])
     assert eventually(lambda: cli.status()["workers"][1]["rss_bytes"]) > 0
-    os.kill(workers[1]["pid"], signal.SIGTERM)
+    os.kill(int(pid), signal.SIGTERM)
     run.expect("restarting after a preemption")
     run.expect("started: ", 2)
     assert "stopped; its newest checkpoint" in cli("stop", cli.run_dir)

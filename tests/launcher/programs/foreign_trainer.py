@@ -80,6 +80,9 @@ class HangAfterStep1(Trainer):
 class Endless(Trainer):
     last_step = 10**6
 
+    def on_start(self):
+        print(f"rank {RANK} is process {os.getpid()}.")
+
 
 class ForgetCheckpoints(Trainer):
     """Crashes after step 5, and begins its restart at step 1."""
