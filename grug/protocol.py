@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, NotRequired, Self, TypedDict
 
 SUPERVISOR_SOCKET = "GRUG_SUPERVISOR"
+# How long a supervisor holds back a process's `Failed`, waiting for its `ExitHandlersRan`.
+EXIT_HANDLER_SECONDS = 5.0
 EVERY_RANK = -1
 EVERY_ATTEMPT = 0
 
@@ -318,6 +320,8 @@ class Exited(Message):
     """Negative for a signal. None if it never started, or if `Kill` ended it."""
     last_lines: list[str]
     killed_for_memory: bool = False
+    uncaught: str | None = None
+    """The exception that ended the command's own Python, if one did."""
 
 
 @dataclass(frozen=True)
@@ -374,8 +378,21 @@ class Signalled(Message):
 
 
 @dataclass(frozen=True)
+class Uncaught(Message):
+    """An exception is ending this process, which is in no JAX gang."""
+
+    pid: int
+    message: str
+
+
+@dataclass(frozen=True)
+class ExitHandlersRan(Message):
+    """The process that sent `Failed` has run its exit handlers, and may be killed."""
+
+
+@dataclass(frozen=True)
 class Proceed(Message):
-    """The answer that a process waits for after `AllocatorReport` or `Signalled`."""
+    """The answer that a process waits for after `AllocatorReport`."""
 
 
 @dataclass(frozen=True)

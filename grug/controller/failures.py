@@ -1,7 +1,6 @@
 """What a failure is: its kind, whether it is a cause or only a symptom, and what would help."""
 
 import re
-import signal
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,9 +9,7 @@ from grug.config.schema import LaunchConfig
 from grug.config.units import size
 from grug.errors import ConfigError, GrugError, LaunchError, RunFailed
 from grug.hostmem import oom
-from grug.protocol import Exited, FailureKind
-
-DIED_OF_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
+from grug.protocol import FailureKind
 
 # What a healthy rank says when a peer has gone.
 _LOST_A_PEER = re.compile(
@@ -99,25 +96,6 @@ class Failure:
     def as_error(self, note: str) -> GrugError:
         kind = {"config": ConfigError, "launch": LaunchError}.get(self.kind, RunFailed)
         return kind(f"{self.describe()}\n{note}" if note else self.describe())
-
-
-def from_exit(exited: Exited) -> Failure:
-    """A failure that is known only from outside."""
-    code, lines = exited.returncode or 0, exited.last_lines
-    kind: FailureKind
-    if exited.killed_for_memory:
-        return Failure("oom", "SIGKILL", memory="kernel")
-    if code < 0:
-        names = {number.value: number.name for number in signal.Signals}
-        kind, message = "killed", f"killed by {names.get(-code, f'signal {-code}')}"
-        if -code != signal.SIGABRT:
-            return Failure(kind, message)
-    else:
-        kind, message = "error", f"exited with code {code}"
-    telling = [line for line in lines if _LOST_A_PEER.search(line)] + [*filter(oom.exhausted_memory, lines[-12:])]
-    # JAX ends a traceback with a remark about the frames that it has hidden.
-    ordinary = [line for line in lines if line.strip("-") and not line.startswith("For simplicity, JAX has removed")]
-    return Failure(kind, ": ".join([message, *(telling or ordinary)[-1:]]))
 
 
 def from_loss(reason: str) -> Failure:

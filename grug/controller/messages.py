@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from grug import protocol
-from grug.controller import checkpoints, failures, requests, warnings
+from grug.controller import checkpoints, exits, failures, requests, warnings
 from grug.controller.effects import ShowOutput, ShowStep
 from grug.controller.failures import Failure
 from grug.controller.hangs import Watchdog
@@ -216,8 +216,8 @@ def _exited(state: State, rank: Rank, exited: protocol.Exited) -> None:
     stopped_as_told = rank.rank in attempt.left and attempt.barrier.stop_step is not None
     if exited.returncode is None or attempt.terminated_at is not None or stopped_as_told:
         return
-    if exited.returncode in failures.DIED_OF_SIGTERM:
+    if exited.returncode in exits.DIED_OF_SIGTERM:
         _preempted(state, rank, "was ended by SIGTERM")
-    failure = failures.from_exit(exited) if exited.returncode else strategy(state).clean_exit_failure(state, rank.rank)
+    failure = exits.from_exit(exited) if exited.returncode else strategy(state).clean_exit_failure(state, rank.rank)
     if failure is not None:
         fail_rank(state, rank, failure)
