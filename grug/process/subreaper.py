@@ -14,10 +14,15 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
 from typing import Any
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _GROUP_POLL_SECONDS = 0.1
+_DIED_OF_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
+_TRACKER_SECONDS = 2.0
+_TRACKER_POLL_SECONDS = 0.01
 
 
 def main() -> None:
@@ -25,6 +30,7 @@ def main() -> None:
     request = json.loads(owner.makefile("rb").readline() or "null")
     if request is None:
         return
+    _reset_signals()
     # These get handlers that do nothing instead of SIG_IGN, which the command would inherit.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
@@ -71,32 +77,78 @@ def _run_command(owner: socket.socket, request: dict[str, Any]) -> None:
         os.close(descriptor)
     reply(pid=command.pid)
 
-    returncode, terminating = None, False
+    returncode, terminating, orphaned = None, False, False
+    followed, unread = None, b""
     while True:
-        with contextlib.suppress(ChildProcessError):
-            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-                if reaped[0] == command.pid:
-                    returncode = os.waitstatus_to_exitcode(reaped[1])
+        returncode = dict(_reap()).get(command.pid, returncode)
         # A wrapper script dies of SIGTERM at once, while the trainer behind it is still saving.
-        if returncode is not None and not (terminating and _signal_group(command.pid, 0)):
+        if returncode in _DIED_OF_SIGTERM and followed and os.path.exists(f"/proc/{followed}"):
+            if not (orphaned or terminating):
+                reply(orphaned=True)
+            orphaned = True
+        elif returncode is not None and not (terminating and _signal_group(command.pid, 0)):
             break
-        ready = select.select([owner.fileno(), signalled], [], [], _GROUP_POLL_SECONDS if terminating else None)[0]
+        timeout = _GROUP_POLL_SECONDS if terminating or orphaned else None
+        ready = select.select([owner.fileno(), signalled], [], [], timeout)[0]
         if signalled in ready:
             os.read(signalled, 4096)
-        elif ready and _is_terminate_request(owner):
-            terminating = _signal_group(command.pid, signal.SIGTERM)
         elif ready:
-            break
+            if not (data := _receive(owner)):
+                break
+            *lines, unread = (unread + data).split(b"\n")
+            for order in map(json.loads, lines):
+                followed = order.get("follow", followed)
+                if "terminate" in order:
+                    terminating = _signal_group(command.pid, signal.SIGTERM)
     reply(returncode=returncode)
+    _let_trackers_clean_up()
     _signal_group(command.pid, signal.SIGKILL)
 
 
-def _is_terminate_request(owner: socket.socket) -> bool:
-    """Read from the owner. Any data is a request to terminate, and the end of the stream means that it has gone."""
+def _reset_signals() -> None:
+    """Keep from the command what its owner happens to block or ignore, as Ray's processes and background jobs do."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    # Python itself ignores these two, and `subprocess` resets them.
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
+def _receive(owner: socket.socket) -> bytes:
+    """Empty once the owner has gone."""
     try:
-        return bool(owner.recv(4096))
+        return owner.recv(4096)
     except OSError:
-        return False
+        return b""
+
+
+def _reap() -> Iterator[tuple[int, int]]:
+    """Each child that has ended, with its exit status."""
+    with contextlib.suppress(ChildProcessError):
+        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            yield reaped[0], os.waitstatus_to_exitcode(reaped[1])
+
+
+def _let_trackers_clean_up() -> None:
+    """Kill all but `multiprocessing`'s resource trackers, which then remove the shared memory that the others leave."""
+    deadline = time.monotonic() + _TRACKER_SECONDS
+    while time.monotonic() < deadline:
+        list(_reap())
+        descendants = _descendants()
+        others = [pid for pid in descendants if not _is_tracker(pid)]
+        if others == descendants:
+            return
+        for pid in others:
+            _kill(pid)
+            # A process with much memory is slow to die, and a tracker waits for that.
+            deadline = time.monotonic() + _TRACKER_SECONDS
+        time.sleep(_TRACKER_POLL_SECONDS)
+
+
+def _is_tracker(pid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command:
+        return b".resource_tracker import main" in command.read()
+    return False
 
 
 def _signal_group(leader: int, number: int) -> bool:
@@ -108,28 +160,30 @@ def _signal_group(leader: int, number: int) -> bool:
     return True
 
 
+def _kill(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signal.SIGKILL)
+
+
 def _kill_descendants() -> None:
     while True:
-        for pid in _children():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
+        for pid in _descendants():
+            _kill(pid)
         try:
             os.wait()
         except ChildProcessError:
             return
 
 
-def _children() -> list[int]:
-    me = os.getpid()
-    with contextlib.suppress(OSError), open(f"/proc/{me}/task/{me}/children") as listing:
-        return [int(pid) for pid in listing.read().split()]
-    # Some kernels are built without that file.
-    children = []
-    for name in os.listdir("/proc") if os.path.isdir("/proc") else []:
+def _descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else []):
         with contextlib.suppress(OSError, ValueError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
-            if int(stat.read().rpartition(b")")[2].split()[1]) == me:
-                children.append(int(name))
-    return children
+            children.setdefault(int(stat.read().rpartition(b")")[2].split()[1]), []).append(int(name))
+    found = children.pop(os.getpid(), [])
+    for pid in found:
+        found += children.pop(pid, [])
+    return found
 
 
 def _prctl(option: int, value: int) -> None:

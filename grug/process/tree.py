@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from grug.errors import LaunchError
@@ -51,16 +51,28 @@ class ProcessTree:
             raise LaunchError(f"cannot run {command[0]}: {answer['error']}. Check the command, and PATH on this node.")
         self.pid = int(answer["pid"])
 
-    def wait(self) -> int | None:
-        """Wait until the whole tree is gone. Returns the command's exit status, or None if `kill` ended it."""
-        replies = list(self._channel)
+    def wait(self, on_orphaned: Callable[[], None] = lambda: None) -> int | None:
+        """Wait until the whole tree is gone. Returns the command's exit status, or None if `kill` ended it.
+
+        `on_orphaned` is called if SIGTERM ends the command, and the process given to `follow` lives on.
+        """
+        returncode: int | None = -signal.SIGKILL
+        for reply in self._channel:
+            if "orphaned" in reply:
+                on_orphaned()
+            else:
+                returncode = reply["returncode"]
         self._subreaper.wait()
         self._channel.close()
-        return replies[0]["returncode"] if replies else -signal.SIGKILL
+        return returncode
+
+    def follow(self, pid: int) -> None:
+        """Name the process that the command wraps. If SIGTERM ends the command, the tree lasts until that exits."""
+        self._channel.send({"follow": pid})
 
     def terminate(self) -> None:
         """Send the command's process group SIGTERM. The tree then lasts until that whole group has exited."""
-        self._channel.send("terminate")
+        self._channel.send({"terminate": True})
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):

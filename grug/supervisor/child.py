@@ -85,6 +85,8 @@ class Child:
             case Leaving():
                 # A short run may end before the next periodic sample.
                 self._memory.sample()
+            case Running(pid):
+                self._tree.follow(pid)
             case Preempted():
                 self._got_sigterm = True
         self._emit(message)
@@ -98,11 +100,12 @@ class Child:
         self._emit(Stacks(text, frozen))
 
     def _reap(self) -> None:
-        returncode = self._tree.wait()
+        # Whether the trainer was sent SIGTERM along with its wrapper is not known, so `_got_sigterm` stays as it is.
+        returncode = self._tree.wait(on_orphaned=lambda: self._emit(Preempted("was sent SIGTERM")))
         self._exited = True
         self._memory.stop()
         killed_for_memory = self._memory.was_oom_killed(returncode)
         # Both wait for their readers, so that the worker's last messages and lines come before `Exited`.
         self._server.close()
         last_lines = self._output.close()
-        self._emit(Exited(returncode, last_lines, killed_for_memory))
+        self._emit(Exited(returncode, last_lines, killed_for_memory, self._server.uncaught))

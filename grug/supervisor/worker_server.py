@@ -6,6 +6,7 @@ connection for each message. A `grug.Worker` sends `Join`, and keeps its connect
 
 import contextlib
 import json
+import os
 import socket
 import threading
 from collections.abc import Callable
@@ -16,11 +17,13 @@ import psutil
 from grug.hostmem import allocator
 from grug.process.channel import Channel
 from grug.protocol import (
+    EXIT_HANDLER_SECONDS,
     SUPERVISOR_SOCKET,
     AllocatorChanged,
     AllocatorReport,
     AllocatorSettings,
     DecaySettings,
+    ExitHandlersRan,
     Failed,
     ForWorker,
     Join,
@@ -29,6 +32,7 @@ from grug.protocol import (
     Proceed,
     Running,
     Signalled,
+    Uncaught,
 )
 from grug.supervisor.output import Redactor
 from grug.supervisor.setup import Setup
@@ -47,11 +51,16 @@ class WorkerServer:
         self._worker: Channel | None = None
         self.worker_pid: int | None = None
         """The process that has joined as a `grug.Worker`, if one has."""
+        self.uncaught: str | None = None
+        """The exception that ended the rank's process, if one did."""
         # By pid. Readers take no lock, so a writer replaces `_initial_settings` instead of changing it.
         self._initial_settings: dict[int, AllocatorSettings] = {}
         self._changed_settings: dict[int, AllocatorSettings] = {}
         self._settings_lock = threading.Lock()
+        self._outermost_pids: set[int] = set()
         self._verified_pid: int | None = None
+        self._held_failure: Failed | None = None
+        self._failure_lock = threading.Lock()
         self._decay: DecaySettings = {}
 
     def listen(self) -> None:
@@ -71,6 +80,7 @@ class WorkerServer:
         self._listener.close()
         for reader in self._readers:
             reader.join(_DRAIN_SECONDS)
+        self._release_failure()
 
     def python_pids(self) -> list[int]:
         """The worker's Python processes, oldest first. Some may have exited."""
@@ -108,8 +118,11 @@ class WorkerServer:
                 with self._settings_lock:
                     living = {p: each for p, each in self._initial_settings.items() if psutil.pid_exists(p)}
                     self._initial_settings = living | {pid: settings}
+                    self._outermost_pids = self._outermost_pids & living.keys() - {pid}
+                    if outermost := self._is_outermost(pid):
+                        self._outermost_pids.add(pid)
                 # A process that gets no answer runs none of its own code, and waits to be killed.
-                if not self._is_outermost(pid) or self._verify_allocator(pid):
+                if not outermost or self._verify_allocator(pid):
                     channel.send(Proceed().to_json())
             case AllocatorChanged(pid, settings):
                 with self._settings_lock:
@@ -118,31 +131,66 @@ class WorkerServer:
                 if pid == self._verified_pid:
                     self._report(Running(pid, settings))
             case Signalled(pid, in_gang):
-                if in_gang or pid == self.worker_pid or self._is_outermost(pid):
+                if in_gang or pid == self.worker_pid or pid in self._outermost_pids:
                     self._report(Preempted("was sent SIGTERM"))
-                channel.send(Proceed().to_json())
+            case Uncaught(pid, text):
+                if pid in (self._verified_pid, self._command_pid):
+                    self.uncaught = self._redactor.text(text)
+            case Join(pid) if self.worker_pid not in (None, pid) and _is_running(self.worker_pid):
+                refusal = (
+                    f"process {self.worker_pid} is this rank's grug.Worker already. If this is a child of it, "
+                    'put the call to Worker.start() under `if __name__ == "__main__":`.'
+                )
+                channel.send(Failed("launch", refusal).to_json())
             case Join(pid):
                 if self._verify_allocator(pid):
                     self._worker, self.worker_pid = channel, pid
                     self._report(message)
                     channel.send(self._setup.spec.to_json())
             case Failed():
-                self._report(replace(message, message=self._redactor.text(message.message)))
+                self._hold_failure(replace(message, message=self._redactor.text(message.message)))
+            case ExitHandlersRan():
+                self._release_failure()
             case _:
                 self._report(message)
+
+    def _hold_failure(self, failure: Failed) -> None:
+        """The launcher kills the gang when it hears of a failure, so the program's exit handlers get a moment first."""
+        with self._failure_lock:
+            self._held_failure = self._held_failure or failure
+        timer = threading.Timer(EXIT_HANDLER_SECONDS, self._release_failure)
+        timer.daemon = True
+        timer.start()
+
+    def _release_failure(self) -> None:
+        with self._failure_lock:
+            if self._held_failure is not None:
+                self._report(self._held_failure)
+            self._held_failure = None
 
     def _is_outermost(self, pid: int) -> bool:
         """Whether no other Python of this worker started it. The others are the trainer's own, such as data loaders."""
         try:
-            return self._initial_settings.keys().isdisjoint(parent.pid for parent in psutil.Process(pid).parents())
+            ancestors = {parent.pid for parent in psutil.Process(pid).parents()}
         except psutil.Error:
             return pid == self._command_pid
+        if os.getpid() in ancestors and self._command_pid not in {pid, *ancestors}:
+            # An orphan, which the subreaper has adopted. Any Python that is running may have started it.
+            return not self._outermost_pids
+        return self._initial_settings.keys().isdisjoint(ancestors)
 
     def _verify_allocator(self, pid: int) -> bool:
         """Report `pid` as the rank's process. Returns whether it started with the planned allocator settings."""
         settings = self._initial_settings[pid]
-        self._verified_pid = pid
+        self._verified_pid, self.uncaught = pid, None
         self._report(Running(pid, self._changed_settings.get(pid, settings)))
         if problem := allocator.mismatch(self._setup.policy, settings):
             self._report(Failed("launch", problem))
         return problem is None
+
+
+def _is_running(pid: int | None) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False

@@ -32,7 +32,8 @@ class Activity:
             self._link.send(Busy("phase", ended=True, name=name))
 
     def _count_compiles(self, event: str, change: int) -> None:
-        if event.startswith(_COMPILE_EVENTS):
+        # In a forked child the lock may be held for good, by a thread that is not there.
+        if event.startswith(_COMPILE_EVENTS) and not self._link.is_inherited:
             with self._lock:
                 was, self._compiles = self._compiles, max(self._compiles + change, 0)
                 if bool(was) != bool(self._compiles):

@@ -2,16 +2,15 @@
 
 import importlib
 import os
-import signal
 import socket
 import sys
-import threading
 from collections.abc import Callable
+from types import ModuleType
 
 from grug.errors import EXIT_FAILED, LaunchError
 from grug.process import SITE_FOLDER
 from grug.process.channel import Channel
-from grug.protocol import SUPERVISOR_SOCKET, Join, Message, WorkerSpec
+from grug.protocol import SUPERVISOR_SOCKET, Failed, Join, Message, WorkerSpec
 
 
 class Link:
@@ -21,25 +20,40 @@ class Link:
         path = os.environ.get(SUPERVISOR_SOCKET)
         if not path:
             raise LaunchError("grug.Worker needs a launcher. Start this with: grug run CONFIG -- python SCRIPT")
-        _start_agent()
-        self._jemalloc = importlib.import_module("_grug_jemalloc").Jemalloc.find()
+        # sitecustomize has not started it under `python -I` or `-E`, nor in a forked child.
+        site_module("_grug_agent").start()
+        self._jemalloc = site_module("_grug_jemalloc").Jemalloc.find()
+        self._pid = os.getpid()
         connection = socket.socket(socket.AF_UNIX)
+        # The program may have called `socket.setdefaulttimeout`.
+        connection.settimeout(None)
         connection.connect(path)
         self._channel = Channel(connection)
         self._handlers: dict[type[Message], Callable[..., None]] = {}
-        self.send(Join(os.getpid()))
-        spec = Message.from_json(next(iter(self._channel)))
-        assert isinstance(spec, WorkerSpec)
-        self.spec = spec
-        threading.Thread(target=self._listen, name="grug-link", daemon=True).start()
+        self.send(Join(self._pid))
+        answer = Message.from_json(next(iter(self._channel)))
+        if isinstance(answer, Failed):
+            self._channel.close()
+            raise LaunchError(answer.message)
+        assert isinstance(answer, WorkerSpec)
+        self.spec = answer
+        site_module("_grug_agent").start_thread(self._listen)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a child that the rank has forked."""
+        return os.getpid() != self._pid
 
     def send(self, message: Message) -> None:
-        self._channel.send(message.to_json())
+        if not self.is_inherited:
+            self._channel.send(message.to_json())
 
     def survive_sigterm(self) -> None:
         """The agent reports any SIGTERM that is handled, and the launcher then has the whole gang save and restart."""
-        if threading.current_thread() is threading.main_thread() and not callable(signal.getsignal(signal.SIGTERM)):
-            signal.signal(signal.SIGTERM, lambda *_: None)
+        site_module("_grug_sigterm").survive()
+
+    def stop_surviving_sigterm(self) -> None:
+        site_module("_grug_sigterm").stop_surviving()
 
     def release_freed_memory(self) -> None:
         if self._jemalloc is not None:
@@ -62,8 +76,8 @@ class Link:
         os._exit(EXIT_FAILED)
 
 
-def _start_agent() -> None:
-    """Start the agent if sitecustomize has not, as happens under `python -I` and `-E`."""
+def site_module(name: str) -> ModuleType:
+    """One of the agent's modules, which are no part of the `grug` package."""
     if "_grug_agent" not in sys.modules:
         sys.path.append(str(SITE_FOLDER))
-    importlib.import_module("_grug_agent").start()
+    return importlib.import_module(name)

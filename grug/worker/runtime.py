@@ -1,5 +1,6 @@
 """Joins this process to the gang's JAX runtime, and builds the mesh."""
 
+import multiprocessing.util
 import os
 import socket
 import time
@@ -46,6 +47,15 @@ def join_gang(cluster: ClusterConfig, rank: int) -> None:
         if cluster.accelerator == "cpu":
             _bind_cpu_collectives(os.environ["GRUG_NODE_ADDRESS"])
     _check_devices(cluster)
+
+
+def leave_gang_at_exit() -> None:
+    """JAX waits for its peers in an `atexit` handler, which a child that `multiprocessing` has forked never runs.
+
+    Rank 0 would take the coordinator with it, and abort the peers that are still at work.
+    """
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, jax.distributed.shutdown, exitpriority=0)
 
 
 def build_mesh(sizes: Mapping[str, int], devices: Sequence[Any], slices: int = 1) -> Mesh:

@@ -45,7 +45,6 @@ class Worker:
 
     def __init__(self, link: Link, mesh: Mesh | Callable[[], Mesh] | None, schema: type[LaunchConfig] | None) -> None:
         self._link = link
-        self._pid = os.getpid()
         self.config = worker_config(link.spec.resolved, schema)
         self.rank = int(os.environ["GRUG_RANK"])
         self.world_size = self.config.cluster.world_size
@@ -66,6 +65,7 @@ class Worker:
         if self.config.run.gc_every_steps is not None:
             # Imported modules are most of the heap and never garbage. Leaving them out makes a collection short.
             gc.freeze()
+            os.register_at_fork(after_in_child=self._collect_in_child)
         self._skipped = frozenset(link.spec.skipped)
         self._last_step = next((s for s in range(self.config.run.steps, 0, -1) if s not in self._skipped), 0)
         self._restored = self._stopped = False
@@ -91,7 +91,7 @@ class Worker:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        if os.getpid() != self._pid:
+        if self._link.is_inherited:
             # A child that was forked inside the block is not this rank.
             return
         if error is not None and not (isinstance(error, SystemExit) and (self._stopped or not error.code)):
@@ -105,6 +105,15 @@ class Worker:
         if self._collector_was_on:
             gc.enable()
         self._link.send(Leaving(self._finished_step))
+        self._link.stop_surviving_sigterm()
+        runtime.leave_gang_at_exit()
+
+    def _collect_in_child(self) -> None:
+        """A forked child takes no steps, so nothing would ever collect its garbage."""
+        if self._collector_was_on and not gc.isenabled():
+            # The rank's own garbage may hold device buffers, which a child must not free.
+            gc.freeze()
+            gc.enable()
 
     def track(
         self,
@@ -166,6 +175,8 @@ class Worker:
         A metric is a number or a short vector. The progress line knows `loss`, `tokens` and `dropped`.
         When the gang is to stop, this saves and raises SystemExit.
         """
+        if self._link.is_inherited:
+            raise RunFailed("call worker.finish_step() in the process that called Worker.start(), not in a fork of it.")
         if self._current_step is None:
             raise RunFailed("call worker.finish_step() once in each step of `for step in worker.steps()`.")
         try:

@@ -1,45 +1,78 @@
-"""Reports this process's allocator to its supervisor, keeps the decay running, and applies changes to it."""
+"""Connects this process to its supervisor: it reports the allocator, keeps the decay running, and sets the hooks."""
 
 from __future__ import annotations
 
+import _thread
 import contextlib
+import faulthandler
 import json
 import os
+import signal
 import socket
-import threading
 import time
-from typing import Any
+from typing import Any, Callable  # noqa: UP035 - it is subscripted at run time in Python 3.8.
 
 _DECAY_TICK_SECONDS = 0.5
-_started = False
+_started_in: int | None = None
 
 
 def start() -> None:
-    global _started
+    """A forked child inherits the hooks but no thread, and is unknown to the supervisor until it calls this again."""
+    global _started_in
     path = os.environ.get("GRUG_SUPERVISOR")
-    if _started or not path:
+    if _started_in == os.getpid() or not path:
         return
-    _started = True
+    forked, _started_in = _started_in is not None, os.getpid()
 
-    import _grug_faults
     import _grug_jemalloc
 
-    jemalloc, settings = _grug_jemalloc.apply_policy()
-    _grug_faults.dump_stacks_on_request(os.path.join(os.path.dirname(path), "stacks"))
+    jemalloc, settings = _grug_jemalloc.apply_policy(forked)
+    if not forked:
+        _install_hooks(path)
     # The supervisor answers only if the settings are right. Otherwise it ends this process here.
-    _send(path, {"type": "AllocatorReport", "pid": os.getpid(), "allocator": settings}, wait=True)
-    _grug_faults.report_uncaught_errors(lambda message: _send(path, message))
-    _grug_faults.report_handled_sigterm(lambda message: _send(path, message, wait=True))
+    _send(path, {"type": "AllocatorReport", "pid": os.getpid(), "allocator": settings})
     if jemalloc is not None:
-        threading.Thread(target=_keep_decaying, args=(jemalloc, path), name="grug-decay", daemon=True).start()
+        start_thread(lambda: _keep_decaying(jemalloc, path))
 
 
-def _send(path: str, message: dict[str, Any], wait: bool = False) -> None:
+def start_thread(target: Callable[[], object]) -> None:
+    """A thread that the program cannot trip over: `threading` does not list it, and it takes none of its signals."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        _thread.start_new_thread(target, ())
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _install_hooks(path: str) -> None:
+    import _grug_errors
+    import _grug_jax
+    import _grug_sigterm
+
+    def send(message: dict[str, Any]) -> None:
+        # What happens to a forked child, such as a data loader, is its parent's business.
+        if _started_in == os.getpid() or _grug_jax.in_gang():
+            _send(path, message)
+
+    with contextlib.suppress(OSError):
+        stacks = os.open(os.path.join(os.path.dirname(path), "stacks"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        # This needs no GIL, so it works in a process that is stuck. Any other process ignores SIGURG.
+        faulthandler.register(signal.SIGURG, stacks, all_threads=True)
+    _grug_jax.install()
+    _grug_errors.report_uncaught(send)
+    _grug_sigterm.report_handled(send)
+
+
+def _send(path: str, message: dict[str, Any]) -> None:
+    """Returns once the supervisor has acted on the message."""
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as supervisor:
+        # The program may have called `socket.setdefaulttimeout`.
+        supervisor.settimeout(None)
         supervisor.connect(path)
         supervisor.sendall(json.dumps(message).encode() + b"\n")
-        if wait:
-            supervisor.recv(4096)
+        if message["type"] != "AllocatorReport":
+            supervisor.shutdown(socket.SHUT_WR)
+        supervisor.recv(4096)
 
 
 def _keep_decaying(jemalloc: Any, path: str) -> None:

@@ -48,6 +48,11 @@ class Jemalloc:
             for decay in ("dirty_decay_ms", "muzzy_decay_ms"):
                 self._write(f"{arena}.{decay}", c_ssize_t(self._read(f"opt.{decay}", c_ssize_t)))
 
+    def reset_after_fork(self) -> None:
+        """Go back to the settings that a new process starts with. jemalloc turns its thread off in a forked child."""
+        self._write("background_thread", c_bool(bool(self._read("opt.background_thread", c_bool))))
+        self.set_decay({name: self._read(f"opt.{name}", c_ssize_t) for name in ("dirty_decay_ms", "muzzy_decay_ms")})
+
     def set_decay(self, decay: dict[str, int]) -> None:
         """Without `reuse_large`, the arena of large buffers keeps its decay of 0. It comes after the ordinary ones."""
         large = f"arena.{self._read('opt.narenas', c_uint)}"
@@ -100,11 +105,13 @@ def _reuses_large() -> bool:
     return os.environ.get("GRUG_REUSE_LARGE") == "1"
 
 
-def apply_policy() -> tuple[Jemalloc | None, dict[str, Any]]:
+def apply_policy(forked: bool = False) -> tuple[Jemalloc | None, dict[str, Any]]:
     """The process's jemalloc, if it has one, and the settings now in effect."""
     jemalloc = Jemalloc.find()
     if jemalloc is None:
         return None, {"kind": "system"}
+    if forked:
+        jemalloc.reset_after_fork()
     if _reuses_large():
         jemalloc.reuse_large_buffers()
     return jemalloc, jemalloc.settings()
