@@ -15,6 +15,7 @@ from grug.config.sections.cluster import ClusterConfig
 from grug.config.sections.memory import AllocatorConfig
 from grug.errors import ConfigError
 from grug.hostmem.forecast import Forecast, forecast
+from grug.planning.proxies import direct_grpc
 from grug.protocol import RankInfo as RankInfo
 
 # The rest of a node's environment reaches the worker too, but is not grug's to record.
@@ -150,6 +151,9 @@ class _NodeEnvironment:
             if all(part.layer <= Layer.NODE for part in parts.get(name, ())):
                 env[name] = placeholders.expand(text, known)
                 parts[name] = (Part("", env[name], "placement", (), env[name], Layer.NODE),)
+        if info.coordinator is not None:
+            across_tpu_hosts = self.cluster.profile.platform == "tpu" and info.world_size > 1
+            env |= direct_grpc(env, known["coordinator_host"], across_tpu_hosts=across_tpu_hosts)
         command = self.command and tuple(placeholders.expand(word, known) for word in self.command)
         return WorkerPlan(info, env, parts, command, self.allocator)
 
