@@ -35,12 +35,14 @@ FITTED = {
     "small-long-batch": f"{SMALL} {batch(16, 256)}",
     "large-1-process": f"{LARGE} {ONE}",
     "large-little-staging": f"{LARGE} checkpoint.staging_per_process=64MiB",
+    "large-vocabulary": f"{model(hidden=224, expert_hidden=256, layers=2, vocab=16384)} {batch(8, 128)}",
 }
 # No constant may be tuned on these.
 HELD_OUT = {
     "tiny-x2": f"{model(hidden=128, expert_hidden=320, layers=3)} {batch(16, 64)}",
     "many-experts": f"{model(hidden=320, expert_hidden=256, layers=5, experts=16, top_k=4)} {batch(8, 64)}",
-    "large-vocabulary": f"{model(hidden=224, expert_hidden=256, layers=2, vocab=16384)} {batch(8, 128)}",
+    "larger-vocabulary": f"{model(hidden=160, expert_hidden=320, layers=3, vocab=32768)} {batch(4, 96)}",
+    "one-layer": f"{model(hidden=96, expert_hidden=192, layers=1)} {batch(8, 64)}",
     "dropless": f"{model(hidden=160, expert_hidden=448, layers=3, capacity_factor='null')} {batch(8, 96)}",
     "shared-expert": f"{model(hidden=448, expert_hidden=768, layers=4, shared_experts=1)} {batch(4, 64)}",
     "all-offloads": f"{SMALL} {ONE} {OFFLOADS}",

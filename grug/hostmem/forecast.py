@@ -116,14 +116,15 @@ def _compiles_through_mlir() -> bool:
 
 
 def _cpu_scratch(config: LaunchConfig, state: shapes.StateBytes) -> int:
-    """For one device: the gradients and the update, and the float32 values that the backward pass needs."""
+    """For one device: the gradients and the update, both embeddings whole, and what the backward pass needs."""
     model, data = config.trainer.model, config.trainer.data
     visits = model.top_k * (model.capacity_factor or 1.25) + model.shared_experts
     in_a_layer = (
         10 * model.hidden + 3 * model.heads * data.sequence + visits * (5 * model.expert_hidden + 3 * model.hidden)
     )
     per_token = in_a_layer * (1.5 if model.remat else model.layers) + 2 * model.vocab
-    return 2 * state.weights + int(4 * per_token * data.batch * data.sequence / config.cluster.devices)
+    embeddings = 2 * 4 * model.vocab * model.hidden
+    return 2 * state.weights + embeddings + int(4 * per_token * data.batch * data.sequence / config.cluster.devices)
 
 
 def _kept_share(config: LaunchConfig) -> float:
