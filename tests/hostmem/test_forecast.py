@@ -58,10 +58,13 @@ def test_without_a_stated_limit_it_is_the_nodes_own_and_can_be_overridden(cli):
     cli.run(*huge, "cluster.host_memory_per_node=1PiB", "--", "true")
 
 
-def test_the_report_puts_the_forecast_beside_the_measured_peak(cli):
-    cli.run(*ALONE, *SMALL_MODEL, "run.steps=1")
+@pytest.mark.both_ends
+def test_the_report_puts_the_forecast_beside_a_measured_peak_that_is_near_it(cli):
+    # The compiler is much of the peak, so it runs with the flags that a user has.
+    cli.run(*ALONE, *SMALL_MODEL, "env.XLA_FLAGS=null", "run.steps=1")
     report = json.loads(cli("report", cli.run_dir, "--json"))
     planned = cli.json("plan", "tiny", *ALONE, *SMALL_MODEL)["host_memory"]["peak_bytes_per_node"]
     assert report["host_memory"]["peak_bytes_per_node"] == planned
     assert report["host_memory"]["measured_bytes_per_node"] == report["workers"][0]["peak_rss_bytes"] > 0
+    assert planned == pytest.approx(report["host_memory"]["measured_bytes_per_node"], rel=0.2)
     assert "at most, forecast" in cli("report", cli.run_dir)
