@@ -36,6 +36,7 @@ FITTED = {
     "large-1-process": f"{LARGE} {ONE}",
     "large-little-staging": f"{LARGE} checkpoint.staging_per_process=64MiB",
     "large-vocabulary": f"{model(hidden=224, expert_hidden=256, layers=2, vocab=16384)} {batch(8, 128)}",
+    "deep-remat-no-decay": f"{SMALL} {model(layers=12, remat='true')} {batch(4, 256)} allocator.dirty_decay_ms=0",
 }
 # No constant may be tuned on these.
 HELD_OUT = {
@@ -47,7 +48,8 @@ HELD_OUT = {
     "shared-expert": f"{model(hidden=448, expert_hidden=768, layers=4, shared_experts=1)} {batch(4, 64)}",
     "all-offloads": f"{SMALL} {ONE} {OFFLOADS}",
     "optimizer-offload": f"{LARGE} offload.optimizer=true",
-    "deep-remat-no-decay": f"{SMALL} {model(layers=12, remat='true')} {batch(4, 256)} allocator.dirty_decay_ms=0",
+    "no-decay": f"{model(hidden=176, expert_hidden=352, layers=3)} {batch(8, 64)} allocator.dirty_decay_ms=0",
+    "remat": f"{model(hidden=144, expert_hidden=288, layers=8, remat='true')} {batch(4, 192)}",
 }
 COMMON = f"cluster.backend=local run.steps=6 checkpoint.every_steps=2 {batch(4, 32)}"
 

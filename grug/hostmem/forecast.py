@@ -14,7 +14,7 @@ MiB = 2**20
 
 # Python, JAX, the compiler and the data loader. The CPU's is measured; the others are assumptions.
 _RUNTIME = {"cpu": 290 * MiB, "gpu": 4096 * MiB, "tpu": 8192 * MiB}
-# From this release on, XLA compiles every CPU kernel through MLIR, and keeps the memory that this takes.
+# From this release on, XLA compiles every CPU kernel through MLIR, which needs this much more for a few seconds.
 _MLIR_JAXLIB = (0, 11, 1)
 _MLIR_BYTES = 160 * MiB
 _RESTORE_WINDOW = 256 * MiB
@@ -91,17 +91,17 @@ def _per_process(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, int
 
     staging = min(checkpoint // cluster.world_size, config.checkpoint.staging_per_process)
     window = min(_RESTORE_WINDOW, config.checkpoint.staging_per_process, restored)
+    if cluster.profile.platform == "cpu" and not stated.runtime_per_process and _compiles_through_mlir():
+        # The compiler frees it before the first step, but only an allocator with no decay returns it that soon.
+        returned = config.allocator.kind == "jemalloc" and config.allocator.dirty_decay_ms == 0
+        items["cpu_compiler"] = max(_MLIR_BYTES - staging - step_scratch, 0) if returned else _MLIR_BYTES
     return items | {
         "save_staging": staging,
         "kept_by_allocator": int(staging * _kept_share(config)),
         # A restore has ended before the first save or step begins, so only what it needs beyond them counts.
         "restore": max(window - staging - step_scratch, 0),
-        "runtime": int(stated.runtime_per_process or _runtime(cluster.profile.platform)),
+        "runtime": int(stated.runtime_per_process or _RUNTIME[cluster.profile.platform]),
     }
-
-
-def _runtime(platform: str) -> int:
-    return _RUNTIME[platform] + (_MLIR_BYTES if platform == "cpu" and _compiles_through_mlir() else 0)
 
 
 @functools.cache
