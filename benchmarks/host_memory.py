@@ -28,6 +28,7 @@ FOUR = "cluster.processes_per_node=4 cluster.devices_per_process=1"
 OFFLOADS = "offload.optimizer=true offload.master_weights=true offload.activations=true"
 # The forecast's constants come from these.
 FITTED = {
+    "smallest": f"{model(hidden=32, expert_hidden=32, layers=1)} {batch(8, 16)} {ONE}",
     "tiny": "",
     "tiny-x3": f"{model(hidden=192, expert_hidden=384, layers=4)} {batch(16, 64)}",
     "small": SMALL,

@@ -16,7 +16,8 @@ MiB = 2**20
 _RUNTIME = {"cpu": 290 * MiB, "gpu": 4096 * MiB, "tpu": 8192 * MiB}
 # From this release on, XLA compiles every CPU kernel through MLIR, which needs this much more for a few seconds.
 _MLIR_JAXLIB = (0, 11, 1)
-_MLIR_BYTES = 160 * MiB
+# From 85 MiB for one layer in one process, to 160 MiB for several in several.
+_MLIR_BYTES = 130 * MiB
 _RESTORE_WINDOW = 256 * MiB
 # The allocator keeps some freed pages that the next save does not reuse. This is their share of the staging buffers.
 _STRANDED_SHARE = 0.1
