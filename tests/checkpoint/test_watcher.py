@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from support.gcs import gcs  # noqa: F401
 from support.harness import PATIENCE
 from support.s3 import s3, s3_server  # noqa: F401
 
@@ -21,9 +22,9 @@ from grug.storage import open_store
 FILES = ["a1/step-2/DONE", "a1/step-2/data/0", "a1/step-4/data/0", "a1/step-x/DONE", "b/c/step-6/DONE", "[7]/8/DONE"]
 
 
-@pytest.fixture
-def bucket(s3):  # noqa: F811
-    return s3
+@pytest.fixture(params=["s3", "gcs"])
+def bucket(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.mark.slow
@@ -51,7 +52,7 @@ def test_a_bucket_is_asked_again_when_throttled_and_a_refusal_is_no_empty_listin
     markers = MarkerGlob(f"{bucket.url}/step-*/DONE", bucket.env)
     with bucket.proxy.answer(503, "GET", "DONE", times=3) as throttled:
         assert list(markers.find()) == [2] and throttled.hits == 3
-    with bucket.proxy.answer(403, "GET", "DONE"), pytest.raises(StorageError, match="AccessDenied"):
+    with bucket.proxy.answer(403, "GET", "DONE"), pytest.raises(StorageError, match="Cannot list"):
         markers.find()
 
 
