@@ -65,7 +65,7 @@ def launch(resolved: Resolved, origin: dict[str, Any]) -> RunResult:
     with ExitStack() as signals, ExitStack() as stack:
         console = Console(total_steps(resolved))
         stack.callback(console.close)
-        last_writes = ExitStack()
+        last_writes, last_resort = ExitStack(), stack.enter_context(ExitStack())
         stack.callback(_wait_for_last_writes, last_writes.close, console)
         try:
             if directory.identity() is None:
@@ -87,6 +87,7 @@ def launch(resolved: Resolved, origin: dict[str, Any]) -> RunResult:
         signals.enter_context(signals_as_events(inbox.put))
         recorder = Recorder(directory, lease, console.warn)
         last_writes.callback(recorder.close)
+        last_resort.callback(recorder.rescue_output)
         metrics = MetricsExporter(resolved, run_id, console.warn)
         stack.callback(metrics.close)
         console.say(

@@ -59,6 +59,12 @@ class OutputWriter:
             for number, attempt in self._attempts.items():
                 attempt.packer.write_if_due(ended=last or number < max(self._attempts))
 
+    def unwritten(self) -> list[bytes]:
+        """The blocks that storage is not known to have. This answers even while a write hangs."""
+        with self._queue_lock:
+            sealed = [block for number in sorted(self._attempts) for block in self._attempts[number].sealed.values()]
+            return sealed + [received.block for received in self._queue]
+
     def _pop(self) -> _Received:
         self._queued_bytes -= self._queue[0].size
         return self._queue.popleft()

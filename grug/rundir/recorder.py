@@ -1,6 +1,8 @@
 """Writes a live run's events, output and status in the background, so that slow storage never holds up the launcher."""
 
 import contextlib
+import socket
+import tempfile
 import threading
 import time
 from collections import Counter, deque
@@ -87,6 +89,19 @@ class Recorder:
         self._output_closed.set()
         self._output_thread.join()
 
+    def rescue_output(self) -> None:
+        """The launcher has given up on storage. Keep on this machine any output that would die with it."""
+        if not (blocks := self.output.unwritten()):
+            return
+        try:
+            with tempfile.NamedTemporaryFile(prefix="grug-output-", suffix=".jsonl.zst", delete=False) as file:
+                file.writelines(blocks)
+        except OSError as error:
+            self._warn(f"the workers' last output is lost. Neither storage nor this machine took it: {error}")
+        else:
+            host = socket.gethostname()
+            self._warn(f"storage did not take the workers' last output. To read it on {host}: zstd -dc {file.name}")
+
     def _keep_writing(self) -> None:
         events_due = time.monotonic() + _EVENTS_SECONDS
         failing_since: float | None = None
@@ -129,5 +144,7 @@ class Recorder:
             attempt, number, events = self._stored_segments.popleft()
             packer = self._packers.setdefault(attempt, self._directory.event_packer(attempt))
             packer.add(number, events)
+            # After an outage there are many, and a pack of them all would be too large to read at once.
+            packer.write_if_due(ended=False)
         for attempt, packer in self._packers.items():
             packer.write_if_due(ended=last or attempt < max(self._packers))

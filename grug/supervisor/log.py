@@ -81,13 +81,15 @@ class Log:
     def _keep_sending(self) -> None:
         pause, numbers = self._every_seconds, itertools.count(1)
         while True:
-            self._wanted.wait(pause)
+            hurried = self._wanted.wait(pause)
             self._wanted.clear()
+            # The pause after a bulk file gathers more. That alone must not make the next block a flood too.
+            turns = 1.0 if hurried else pause / self._every_seconds
             closed, pause = self._closed, self._every_seconds
             with self._sending:
                 if pieces := self._take():
-                    block = compress(pieces)
-                    if len(block) > _MOST_SENT_COMPRESSED or sum(len(each.data) for each in pieces) > _MOST_SENT_BYTES:
+                    block, size = compress(pieces), sum(len(piece.data) for piece in pieces)
+                    if len(block) > turns * _MOST_SENT_COMPRESSED or size > turns * _MOST_SENT_BYTES:
                         self._bulk, pause = block, self._bulk_every_seconds
                     else:
                         self._send_block(block)

@@ -11,6 +11,7 @@ from grug.errors import StorageError
 from grug.protocol import RankInfo
 from grug.report.logs import read_logs
 from grug.rundir.directory import RunDirectory
+from grug.rundir.output_format import decompress
 from grug.rundir.output_writer import OutputWriter
 from grug.storage import open_store
 from grug.supervisor.log import Log
@@ -60,6 +61,19 @@ def test_a_flood_goes_around_the_launcher_even_after_an_outage_and_keeps_its_pla
     assert rank.logs(tail=2) == FLOOD.splitlines(keepends=True)[-1] + b"after\n"
 
 
+@pytest.mark.slow
+def test_after_one_burst_a_steady_rank_goes_through_the_launcher_again(tmp_path):
+    rank = Rank(tmp_path)
+    rank.log.add(FLOOD)
+    eventually(lambda: rank.sent)
+    # Too much for one second, but it has gathered for the five after a bulk file.
+    rank.log.add(FLOOD[:200_000])
+    eventually(lambda: len(rank.sent) == 2)
+    rank.log.close()
+    assert len(list(tmp_path.glob("attempts/0001/output-bulk/*"))) == 1
+    assert rank.logs() == FLOOD + FLOOD[:200_000]
+
+
 def test_at_a_workers_exit_what_storage_refuses_goes_to_the_launcher(tmp_path):
     rank = Rank(tmp_path)
     rank.refusing = True
@@ -95,6 +109,15 @@ def test_a_killed_ranks_last_words_are_kept_and_a_flood_is_stored_but_not_all_sh
     directory, numbers = RunDirectory.existing(cli.run_dir), b"".join(b"%0200000d\n" % n for n in range(1, 101))
     stored = [b"".join(read_logs(directory, rank=rank, attempt=None, follow=False)) for rank in (0, 1)]
     assert stored == [numbers, numbers + b"dying"]
+
+
+def test_output_that_storage_never_takes_is_left_in_a_local_file(cli):
+    # A file where the folder of output belongs makes each write of it fail.
+    script = f'touch {cli.run_dir}/attempts/0001/output; echo "I am $GRUG_RANK"'
+    shown = cli.run(LOCAL, "--", "sh", "-c", script, env={"TMPDIR": str(cli.folder)})
+    (kept,) = cli.folder.glob("grug-output-*")
+    assert f"zstd -dc {kept}" in shown and kept.stat().st_mode & 0o077 == 0
+    assert sorted(piece.data for piece in decompress(kept.read_bytes())) == [b"I am 0\n", b"I am 1\n"]
 
 
 def test_output_is_stored_while_a_run_lives_and_outlasts_its_launcher(cli):
