@@ -1,8 +1,6 @@
 """The commands that show how a run is going: `grug status` and `grug logs`."""
 
-import math
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -12,6 +10,7 @@ from grug.errors import EXIT_FINISHED, StorageError
 from grug.report.logs import read_logs
 from grug.report.status import read_status, status_lines
 from grug.rundir.directory import RunDirectory
+from grug.storage.notices import RetryNotices
 from grug.text import only_colours
 
 _OUTAGE_SECONDS = 3600.0
@@ -51,16 +50,14 @@ def logs_command(arguments: Arguments) -> int:
 @contextmanager
 def _through_outages(directory: RunDirectory) -> Iterator[RunDirectory]:
     """The run goes on while storage is out, so following it does too."""
-    ended, warned_at = False, -math.inf
+    ended = False
+    notices = RetryNotices(lambda message: warn(f"waiting for storage: {message}"), _WARNING_SECONDS)
 
     def retrying(error: StorageError) -> None:
-        nonlocal warned_at
         # After Ctrl-C, the process would wait for the threads that still try.
         if ended:
             raise error
-        if time.monotonic() - warned_at > _WARNING_SECONDS:
-            warned_at = time.monotonic()
-            warn(f"waiting for storage: {error}")
+        notices(error)
 
     try:
         yield RunDirectory(directory.store.patient(_OUTAGE_SECONDS, retrying))

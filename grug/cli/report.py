@@ -7,9 +7,8 @@ from grug.cli.arguments import Arguments
 from grug.cli.printing import show, show_json
 from grug.errors import EXIT_FINISHED
 from grug.report.cadence import DEFAULT_FAILURE_EVERY
-from grug.report.history import read_history
 from grug.report.html.run import run_article
-from grug.report.summary import read_report, report_lines
+from grug.report.summary import read_history_and_report, report_lines
 from grug.rundir.directory import RunDirectory
 from grug.soak.presentation import soak_article, soak_lines
 from grug.soak.results import read_result
@@ -27,8 +26,7 @@ def report_command(arguments: Arguments) -> int:
                 articles.append(soak_article(result))
         else:
             directory = RunDirectory.existing(url)
-            history = read_history(directory)
-            result = read_report(directory, history, flags.get("--failure-every", DEFAULT_FAILURE_EVERY))
+            history, result = read_history_and_report(directory, flags.get("--failure-every", DEFAULT_FAILURE_EVERY))
             texts.append(report_lines(result))
             if file:
                 articles.append(run_article(directory, history, result))

@@ -1,6 +1,7 @@
 """`grug logs`: which of the workers' stored output to show, and how."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import chain
@@ -9,7 +10,7 @@ from grug.config.env.passwords import mask_passwords
 from grug.errors import ConfigError
 from grug.report.format_1_output import Format1Output
 from grug.report.status import LIVE_STATES, read_status
-from grug.report.stored_output import StoredOutput
+from grug.report.stored_output import StoredOutput, merged_by_time
 from grug.rundir.directory import RunDirectory
 from grug.rundir.jobs_api import JobsApi
 from grug.rundir.lease import live_owner
@@ -33,14 +34,17 @@ def read_logs(
     With no `attempt` it is the newest one's and, when following, that of each later one.
     """
     first = _first_attempt(directory, attempt)
-    if rank is not None and (workers := len(directory.environments(first))) and rank >= workers:
-        raise ConfigError(f"--rank {rank}: attempt {first} has ranks 0 to {workers - 1}.")
     output = _open(directory, first, rank)
-    pieces: Iterable[Piece] = ()
+    pieces: Iterator[Piece] = iter(())
     if output is not None:
         if follow and tail is not None and isinstance(output, Format1Output):
             output.skip_to_end()
-        pieces = output.whole() if tail is None else _last_lines(output.backward(), tail)
+        pieces = output.whole() if tail is None else _by_time(_last_lines(output.backward(), tail))
+    if (head := next(pieces, None)) is not None:
+        pieces = chain([head], pieces)
+    # The record of the ranks is large, so it is read only if this one has shown nothing.
+    elif rank is not None and (workers := len(directory.environments(first))) and rank >= workers:
+        raise ConfigError(f"--rank {rank}: attempt {first} has ranks 0 to {workers - 1}.")
     if follow:
         pieces = chain(pieces, _follow(directory, output, first, rank, only_this_attempt=attempt is not None))
     shown = False
@@ -84,6 +88,14 @@ def _last_lines(newest_first: Iterable[Piece], count: int) -> Iterator[Piece]:
                 count -= 1
             kept.append(piece._replace(data=line))
     yield from reversed(kept)
+
+
+def _by_time(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Ranks send at different moments, so a later segment may hold an earlier line."""
+    by_rank = defaultdict(list)
+    for piece in pieces:
+        by_rank[piece.rank].append(piece)
+    return merged_by_time(by_rank.values())
 
 
 def _follow(

@@ -110,9 +110,13 @@ class StoredOutput:
                 yield from run
 
 
+def merged_by_time(ranks: Iterable[Iterable[Piece]]) -> Iterator[Piece]:
+    """Unlike a sort, this keeps each rank's own order even if its clock is set back."""
+    return iter(heapq.merge(*ranks, key=lambda piece: piece.time or 0))
+
+
 def _by_time(blocks: Blocks) -> Iterator[Piece]:
-    """A merge, which keeps each rank's own order even if its clock is set back."""
-    return heapq.merge(*(_pieces(*pair) for pair in blocks.by_rank.items()), key=lambda piece: piece.time or 0)
+    return merged_by_time(_pieces(*pair) for pair in blocks.by_rank.items())
 
 
 def _pieces(rank: int, block: bytes) -> Iterator[Piece]:

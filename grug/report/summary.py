@@ -3,6 +3,7 @@
 import statistics
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
 
@@ -32,12 +33,19 @@ _COMPARED_FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def read_report(
-    directory: RunDirectory, history: History | None = None, failure_every: float = DEFAULT_FAILURE_EVERY
-) -> dict[str, Any]:
-    history, status = history or read_history(directory), read_status(directory)
-    return status | {
-        "host_memory": _host_memory(directory, status["workers"]),
+def read_report(directory: RunDirectory) -> dict[str, Any]:
+    return read_history_and_report(directory)[1]
+
+
+def read_history_and_report(
+    directory: RunDirectory, failure_every: float = DEFAULT_FAILURE_EVERY
+) -> tuple[History, dict[str, Any]]:
+    # The status takes some twenty requests in a row, so it is read beside the history.
+    with ThreadPoolExecutor(2, "grug-read") as pool:
+        reading_status, reading_launch = pool.submit(read_status, directory), pool.submit(directory.launch)
+        history, status = read_history(directory), reading_status.result()
+    return history, status | {
+        "host_memory": _host_memory(reading_launch.result() or {}, status["workers"]),
         "steps": history.steps,
         "saves": history.saves,
         "failed_saves": history.failed_saves,
@@ -48,12 +56,12 @@ def read_report(
     }
 
 
-def _host_memory(directory: RunDirectory, workers: list[Row]) -> Row:
+def _host_memory(launch: Row, workers: list[Row]) -> Row:
     """The newest launch's forecast, and the highest sum of the peaks of one node's workers."""
     by_node: Counter[int] = Counter()
     for worker in workers:
         by_node[worker["node"]] += worker["peak_rss_bytes"]
-    forecast = (directory.launch() or {}).get("host_memory", {"peak_bytes_per_node": None})
+    forecast = launch.get("host_memory", {"peak_bytes_per_node": None})
     return {**forecast, "measured_bytes_per_node": max(by_node.values(), default=0) or None}
 
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from grug.errors import StorageError
-from grug.rundir.concurrent_reads import concurrently
 from grug.storage import Store
 
 Content = TypeVar("Content")
@@ -80,13 +79,14 @@ class PagedSegments(Segments):
         return Part(number, number, f"{self._page(number // PAGE)}/{number:08d}{self._suffix}")
 
     def after(self, number: int) -> list[Part]:
-        folders = map(self._page, self._pages(first=(number + 1) // PAGE))
-        return [part for parts in concurrently(lambda folder: self._listed(folder, number), folders) for part in parts]
+        """They are written in order, so only the newest is looked for, and one that has gone missing is noticed."""
+        return list(self.between(number + 1, self.last(at_least=number)))
 
-    def last(self) -> int:
+    def last(self, at_least: int = 0) -> int:
         """The number of the newest segment, or 0."""
-        page = max(self._pages(first=0), default=0)
-        return max((part.last for part in self._listed(self._page(page), 0)), default=max(page * PAGE - 1, 0))
+        page = max(self._pages(first=at_least // PAGE), default=0)
+        listed = self._listed(self._page(page), at_least)
+        return max((part.last for part in listed), default=max(page * PAGE - 1, at_least))
 
     def _page(self, page: int) -> str:
         return f"{self._folder}/{page:05d}"

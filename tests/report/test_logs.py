@@ -94,6 +94,22 @@ def test_all_output_is_shown_rank_by_rank_and_its_tail_by_time(run, capfdbinary)
     assert capfdbinary.readouterr().out == b"1970-01-01T00:00:04.000Z [rank 0] e\n1970-01-01T00:00:05.000Z [rank 1] f\n"
 
 
+def test_a_tail_is_in_the_order_of_times_though_a_ranks_lines_arrive_late(run):
+    for rank, time in ((0, 2), (1, 1), (1, 4), (1, 3)):
+        run.writer.add(1, rank, compress([Piece(rank, time, b"%d\n" % time)]))
+        run.writer.flush()
+    # The last line comes after rank 1's clock was set back.
+    assert run.logs(tail=9) == b"[rank 1] 1\n[rank 0] 2\n[rank 1] 4\n[rank 1] 3\n"
+
+
+def test_a_segment_that_is_missing_is_noted_in_its_place(run, tmp_path):
+    for number in range(3):
+        run.segment((0, b"%d\n" % number))
+    (tmp_path / "attempts/0001/output/00000/00000002.jsonl.zst").unlink()
+    first, note, last = run.logs(0).splitlines()
+    assert (first, last) == (b"0", b"2") and b"00000002.jsonl.zst is missing" in note
+
+
 def test_a_line_in_several_pieces_is_one_line(run):
     run.segment((0, b"first\nlong "), (0, b"line\n"))
     assert run.logs(0, tail=1, timestamps=True) == b"1970-01-01T00:00:01.000Z long line\n"
