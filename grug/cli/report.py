@@ -12,6 +12,7 @@ from grug.report.summary import read_history_and_report, report_lines
 from grug.rundir.directory import RunDirectory
 from grug.soak.presentation import soak_article, soak_lines
 from grug.soak.results import read_result
+from grug.storage import open_store
 
 
 def report_command(arguments: Arguments) -> int:
@@ -19,13 +20,13 @@ def report_command(arguments: Arguments) -> int:
     file = html_file.checked_path(flags.get("--html"))
     results: list[dict[str, Any]] = []
     texts, articles = [], []
-    for url in arguments.positionals:
-        if (result := read_result(url)) is not None:
+    for store in map(open_store, arguments.positionals):
+        if (result := read_result(store)) is not None:
             texts.append(soak_lines(result))
             if file:
                 articles.append(soak_article(result))
         else:
-            directory = RunDirectory.existing(url)
+            directory = RunDirectory.existing(store)
             history, result = read_history_and_report(directory, flags.get("--failure-every", DEFAULT_FAILURE_EVERY))
             texts.append(report_lines(result))
             if file:

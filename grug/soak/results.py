@@ -10,7 +10,7 @@ from grug.errors import ConfigError
 from grug.report.history import Row
 from grug.rundir.directory import RunDirectory, encode
 from grug.soak.policies import NO_SAVES
-from grug.storage import Store, open_store
+from grug.storage import Store
 from grug.text import duration
 
 FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -40,9 +40,9 @@ def store_result(store: Store, head: dict[str, Any], rows: list[Row]) -> dict[st
     return result
 
 
-def read_result(url: str) -> dict[str, Any] | None:
-    """None if `url` is not a soak's folder."""
-    folder = RunDirectory(open_store(url))
+def read_result(store: Store) -> dict[str, Any] | None:
+    """None if `store` is not a soak's folder."""
+    folder = RunDirectory(store)
     if folder.store.exists("run.json") or (result := folder.read(_FILE)) is None:
         return None
     if result.get("format") != _FORMAT:

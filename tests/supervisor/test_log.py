@@ -6,6 +6,7 @@ import threading
 
 import pytest
 from support.harness import LOCAL, PATIENCE, eventually
+from support.s3 import s3, s3_server  # noqa: F401
 
 from grug.errors import StorageError
 from grug.protocol import RankInfo
@@ -118,6 +119,29 @@ def test_output_that_storage_never_takes_is_left_in_a_local_file(cli):
     (kept,) = cli.folder.glob("grug-output-*")
     assert f"zstd -dc {kept}" in shown and kept.stat().st_mode & 0o077 == 0
     assert sorted(piece.data for piece in decompress(kept.read_bytes())) == [b"I am 0\n", b"I am 1\n"]
+
+
+def test_workers_go_on_while_their_output_is_refused_and_a_follower_later_shows_all_of_it(cli, s3):  # noqa: F811
+    cli.run_dir = s3.url
+    cli.env |= s3.env
+    script = """
+        wait_for() { until [ -e $1 ]; do sleep 0.05; done; }
+        echo before; wait_for outage
+        seq -f %0100000g 30; touch printed-$GRUG_RANK; wait_for end
+    """
+    launcher = cli.launch(LOCAL, "--", "sh", "-c", script)
+    launcher.expect("before", times=2)
+    follower = cli.start("logs", cli.run_dir, "--follow", "--rank=1")
+    follower.expect("before")
+    with s3.proxy.answer(503, path="/output"):
+        (cli.folder / "outage").touch()
+        eventually(lambda: len(list(cli.folder.glob("printed-*"))) == 2)
+        follower.expect("warning: waiting for storage")
+        s3.proxy.wait_for("PUT", "/output-bulk/00001")
+    (cli.folder / "end").touch()
+    launcher.finish()
+    lines = [line for line in follower.finish().splitlines() if not line.startswith("warning")]
+    assert lines == ["before", *(f"{number:0100000d}" for number in range(1, 31))]
 
 
 def test_output_is_stored_while_a_run_lives_and_outlasts_its_launcher(cli):
