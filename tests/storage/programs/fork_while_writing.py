@@ -25,12 +25,15 @@ def write_and_read():
 pool = ThreadPoolExecutor(1)
 writing = pool.submit(write_and_read)
 began.wait()
+statuses = []
 for n in range(3):
+    # This leaves a connection and a thread idle, neither of which the child may use.
+    store.list("")
     if (pid := os.fork()) == 0:
-        store.write(f"child-{n}", b"child")
+        store.within(0).write(f"child-{n}", b"child")
         sys.exit(store.read(f"child-{n}") != b"child")
-    assert os.waitpid(pid, 0)[1] == 0
+    statuses.append(os.waitpid(pid, 0)[1])
 ended.set()
 writing.result()
-assert not retried, retried
+assert (statuses, retried) == ([0, 0, 0], []), (statuses, retried)
 atexit.register(store.write, "at-exit", b"")
