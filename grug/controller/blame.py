@@ -11,7 +11,7 @@ from grug.text import ranks_text
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
 _PLUMBING = re.compile(r"/(threading|queue|contextlib)\.py$|/numpy/")
 # Where a rank sits while it waits for its peers.
-_WAITING_FOR_PEERS = re.compile(r"/(jax|jaxlib)/|/grug/worker/")
+_WAITING_FOR_PEERS = re.compile(r"/jax/(_src|experimental)/|/jaxlib/|/grug/worker/")
 _COMPILER = re.compile(r'/jax/_src/(compiler|interpreters/mlir|interpreters/partial_eval)\.py"')
 
 Frame = tuple[str, str, str]

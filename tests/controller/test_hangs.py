@@ -138,3 +138,16 @@ def test_a_suspended_launcher_blames_no_rank_for_the_silence():
 def test_a_backend_that_never_answers_ends_the_launch():
     result = simulate(Scenario((Fault("lose_backend", on="PLACING"),))).finish.result
     assert result.exit_code == 3 and "placed no workers" in str(result)
+
+
+def test_a_users_folder_called_jax_is_not_taken_for_the_library():
+    gang = Driver(**DEADLINES)
+    gang.step(1)
+    gang.step(2)
+    while not gang.sent(DumpStacks):
+        gang.wait(1)
+    for rank, file in enumerate(["/env/site-packages/jax/_src/array.py", "/home/me/jax/train.py"]):
+        gang.tell(rank, Stacks(f'Thread:\n  File "{file}", line 1 in f\n', False))
+    gang.wait(5)
+    gang.end_workers()
+    assert gang.failure()["rank"] == 1
