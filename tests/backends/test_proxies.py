@@ -8,7 +8,7 @@ from grug.errors import LaunchError
 from grug.rundir.jobs_api import JobsApi
 
 TWO_NODES = ["cluster.nodes=2", "cluster.processes_per_node=1"]
-SHOW_PROXY = ["--", "sh", "-c", 'echo "sees ${https_proxy##*@} but [$no_grpc_proxy$RAY_grpc_enable_http_proxy]"']
+SHOW_PROXY = ["--", "sh", "-c", 'echo "sees ${https_proxy##*@} but [$RAY_grpc_enable_http_proxy]"']
 
 
 @pytest.fixture
