@@ -155,7 +155,9 @@ def test_rays_memory_monitor_is_told_from_a_lost_node(cli, cluster):
 
     failure = cli.status()["failure"]
     assert (failure["kind"], failure["memory"], failure["rank"]) == ("oom", "ray", 1)
-    assert "exceeded threshold" in output and "objects spillable" not in output
+    # Ray 2.54 has the second wording.
+    assert "exceeded threshold" in output or "exceeds the memory usage threshold" in output
+    assert "objects spillable" not in output and "; to see more information" not in output
     assert "killed by Ray's memory monitor" in output and "RAY_memory_usage_threshold" in output
 
 

@@ -28,7 +28,8 @@ _DRAIN_POLL_SECONDS = 1.0
 # Ray's own ids come before the cause, and a dump of its object store comes after it.
 _RAY_BOILERPLATE = re.compile(
     r"The actor died unexpectedly before finishing this task\."
-    r"|^\s*(class_name|actor_id|pid|namespace|ip): \S+$|(, ID|Node Id): [0-9a-f]+|Object store memory usage:.*",
+    r"|^\s*(class_name|actor_id|pid|namespace|ip): \S+$|(, ID|Node Id): [0-9a-f]+"
+    r"|Object store memory usage:.*|; to see more information about memory usage.*",
     re.MULTILINE | re.DOTALL,
 )
 
