@@ -51,6 +51,10 @@ HELD_OUT = {
     "optimizer-offload": f"{LARGE} offload.optimizer=true",
     "no-decay": f"{model(hidden=176, expert_hidden=352, layers=3)} {batch(8, 64)} allocator.dirty_decay_ms=0",
     "remat": f"{model(hidden=144, expert_hidden=288, layers=8, remat='true')} {batch(4, 192)}",
+    "narrow-deep": f"{model(hidden=80, expert_hidden=240, layers=7)} {batch(8, 48)}",
+    "wide-shallow": f"{model(hidden=384, expert_hidden=640, layers=2)} {batch(8, 80)}",
+    "tiny-x4": f"{model(hidden=208, expert_hidden=416, layers=5)} {batch(12, 64)}",
+    "four-processes": f"{model(hidden=112, expert_hidden=384, layers=3)} {batch(8, 64)} {FOUR}",
 }
 COMMON = f"cluster.backend=local run.steps=6 checkpoint.every_steps=2 {batch(4, 32)}"
 
