@@ -173,7 +173,9 @@ def test_an_error_does_not_show_the_address_of_an_upload(gcs):  # noqa: F811
     assert "upload-1" not in str(raised.value)
 
 
-def test_a_read_asks_gcs_what_googles_own_client_asks(gcs):  # noqa: F811
+def test_a_read_asks_gcs_what_googles_own_client_asks(gcs, monkeypatch):  # noqa: F811
+    # Or the client leaves a thread behind that retries, with draws from the global generator, during later tests.
+    monkeypatch.setenv("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
     (store := open_store(gcs.url)).write("a/é +%?*", b"0123")
     blob = storage.Client.create_anonymous_client().bucket("grug").blob("run/a/é +%?*")
     assert store.read_range("a/é +%?*", 1, 3) == blob.download_as_bytes(start=1, end=2) == b"12"
