@@ -37,6 +37,7 @@ FITTED = {
     "large-1-process": f"{LARGE} {ONE}",
     "large-little-staging": f"{LARGE} checkpoint.staging_per_process=64MiB",
     "large-vocabulary": f"{model(hidden=224, expert_hidden=256, layers=2, vocab=16384)} {batch(8, 128)}",
+    "vocabulary-short-batch": model(hidden=224, expert_hidden=256, layers=2, vocab=32768),
     "deep-remat-no-decay": f"{SMALL} {model(layers=12, remat='true')} {batch(4, 256)} allocator.dirty_decay_ms=0",
 }
 # No constant may be tuned on these.
@@ -55,6 +56,12 @@ HELD_OUT = {
     "wide-shallow": f"{model(hidden=384, expert_hidden=640, layers=2)} {batch(8, 80)}",
     "tiny-x4": f"{model(hidden=208, expert_hidden=416, layers=5)} {batch(12, 64)}",
     "four-processes": f"{model(hidden=112, expert_hidden=384, layers=3)} {batch(8, 64)} {FOUR}",
+    "gpt2-vocabulary": f"{model(hidden=128, expert_hidden=256, layers=2, vocab=50304)} {batch(8, 48)}",
+    "vocabulary-1-process": f"{model(hidden=288, expert_hidden=384, layers=3, vocab=24576)} {batch(4, 64)} {ONE}",
+    "vocabulary-4-processes": f"{model(hidden=192, expert_hidden=192, layers=2, vocab=12288)} {batch(8, 96)} {FOUR}",
+    "narrow-vocabulary": f"{model(hidden=96, expert_hidden=320, layers=4, vocab=40960)} {batch(8, 64)}",
+    "wide-vocabulary": f"{model(hidden=352, expert_hidden=352, layers=2, vocab=8192)} {batch(8, 80)}",
+    "narrow-1-process": f"{model(hidden=176, expert_hidden=256, layers=2, vocab=20480)} {batch(8, 64)} {ONE}",
 }
 COMMON = f"cluster.backend=local run.steps=6 checkpoint.every_steps=2 {batch(4, 32)}"
 

@@ -124,7 +124,8 @@ def _cpu_scratch(config: LaunchConfig, state: shapes.StateBytes) -> int:
         10 * model.hidden + 3 * model.heads * data.sequence + visits * (5 * model.expert_hidden + 3 * model.hidden)
     )
     per_token = in_a_layer * (1.5 if model.remat else model.layers) + 2 * model.vocab
-    embeddings = 2 * 4 * model.vocab * model.hidden
+    # The peak grows by two to three float32 copies of each, whatever the batch.
+    embeddings = int(2.5 * 2 * 4 * model.vocab * model.hidden)
     return 2 * state.weights + embeddings + int(4 * per_token * data.batch * data.sequence / config.cluster.devices)
 
 
