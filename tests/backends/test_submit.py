@@ -1,6 +1,7 @@
 """`grug submit`, from a machine outside a real cluster whose nodes differ."""
 
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -42,9 +43,29 @@ def submit(cli, cluster):
     return submit
 
 
+@pytest.fixture
+def changing_module(tmp_path_factory):
+    """A package with a log in it that grows all the time."""
+    folder = tmp_path_factory.mktemp("module")
+    done = threading.Event()
+
+    def write():
+        with open(folder / "nohup.out", "wb", buffering=0) as log:
+            while not done.wait(0.001):
+                log.write(b".")
+
+    # Reading this takes longer than the pause between two writes.
+    (folder / "table.bin").write_bytes(bytes(8 * 2**20))
+    writer = threading.Thread(target=write)
+    writer.start()
+    yield folder
+    done.set()
+    writer.join()
+
+
 @pytest.mark.both_ends
-def test_a_submitted_run_trains_across_nodes_and_outlives_its_submitter(cli, submit):
-    output = submit(*TWO_NODES, *SMALL_MODEL, "run.steps=5")
+def test_a_submitted_run_trains_across_nodes_and_outlives_its_submitter(cli, submit, changing_module):
+    output = submit(*TWO_NODES, *SMALL_MODEL, "run.steps=5", f"cluster.runtime_env.py_modules=[{changing_module}]")
     assert "started: 2 workers" in output or "finished" in output
     assert cli.ended()["state"] == "finished"
     assert [step for step, _ in cli.losses()] == [1, 2, 3, 4, 5]
