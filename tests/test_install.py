@@ -27,7 +27,7 @@ def test_the_wheel_trains_tiny_in_a_folder_with_its_own_configs_and_launch_scrip
         shutil.copy(ROOT / "tests/programs/not_for_import.py", cli.folder / name)
     cli.program = [str(built / "venv/bin/grug")]
 
-    output = cli("run", "tiny", "run.steps=100", env={"MALLOC_CONF": "dirty_decay_ms:0"})
+    output = cli("run", "tiny", "run.steps=100", env={"MALLOC_CONF": "dirty_decay_ms:5000"})
 
     report = cli.json("report", "runs/tiny")
     assert report["state"] == "finished"
@@ -35,7 +35,7 @@ def test_the_wheel_trains_tiny_in_a_folder_with_its_own_configs_and_launch_scrip
     assert report["steps"][-1]["loss"] < report["steps"][0]["loss"] - 2
     assert all(0 <= step["dropped"] <= 1 for step in report["steps"])
     assert [(each["allocator"]["dirty_decay_ms"], each["allocator"]["arenas"]) for each in report["workers"]] == [
-        (0, 2)
+        (5000, 2)
     ] * 2
     assert report["checkpoints"][-1]["step"] == report["saves"][-1]["step"] == report["total_steps"]
     assert "tokens/s" in output and "\x1b" not in output

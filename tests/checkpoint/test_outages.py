@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.counting import allow, contents, counted_to, filled, kept
-from support.harness import LOCAL, eventually
+from support.harness import ALONE, LOCAL, eventually
 from support.proxy import Proxy
 
 from grug.storage import open_store
@@ -116,7 +116,7 @@ def test_status_says_since_when_and_why_saves_are_refused(cli, bucket, counter):
 
 
 def test_an_older_checkpoint_that_has_lost_its_commit_record_is_reported_and_kept(cli, counter):
-    settings = [LOCAL, "checkpoint.every_steps=2", "checkpoint.keep_every_steps=2"]
+    settings = [*ALONE, "checkpoint.every_steps=2", "checkpoint.keep_every_steps=2"]
     cli.run(*settings, "run.steps=4", *counter)
     older = Path(cli.status()["checkpoints"][0]["path"])
     (older / "_grug/commit.json").unlink()
@@ -133,7 +133,7 @@ def test_an_older_checkpoint_that_has_lost_its_commit_record_is_reported_and_kep
 def test_a_run_on_a_full_disk_shows_the_truth_and_can_be_stopped(cli, counter, small_disk, force):
     cli.run_dir = str(small_disk / "run")
     allow(cli, 1)
-    run = cli.launch(LOCAL, "run.steps=1000000", ONLY_AT_THE_END, *counter)
+    run = cli.launch(*ALONE, "run.steps=1000000", ONLY_AT_THE_END, *counter)
     eventually(lambda: "started" in run.text and cli.status()["step"] == 1)
     with filled(small_disk):
         allow(cli, 2)

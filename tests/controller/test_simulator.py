@@ -85,6 +85,10 @@ def keeps_quiet_about_failing_saves(patch):
     patch(warnings, "raise_warning", lambda *arguments: False)
 
 
+# Few seeds find these, so the search begins at one that does. If the seeds change, it only takes longer.
+LATE_SEEDS = {deletes_a_save_whose_commit_is_in_doubt: 2957, gives_a_commit_no_time_to_retry: 1282}
+
+
 @pytest.mark.parametrize(
     ("plant", "promise"),
     [
@@ -101,7 +105,8 @@ def keeps_quiet_about_failing_saves(patch):
 )
 def test_a_planted_bug_breaks_its_promise(plant, promise, monkeypatch):
     plant(monkeypatch.setattr)
-    for seed in range(5000):
+    first = LATE_SEEDS.get(plant, 0)
+    for seed in [*range(first, 5000), *range(first)]:
         try:
             Simulation(from_seed(seed)).run()
         except BrokenPromise as error:
