@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from grug.config.sections.memory import AllocatorConfig as AllocatorConfig
     from grug.config.sections.memory import MemoryConfig as MemoryConfig
     from grug.config.sections.memory import OffloadConfig as OffloadConfig
+    from grug.config.sections.recovery import RecoveryConfig as RecoveryConfig
     from grug.config.sections.run import ExportConfig as ExportConfig
     from grug.config.sections.run import RunConfig as RunConfig
     from grug.config.sections.trainer import DataConfig as DataConfig
@@ -46,6 +47,7 @@ _EXPORTS = {
     "grug.config.sections.cluster": ["ClusterConfig"],
     "grug.config.sections.faults": ["FaultsConfig", "WatchConfig"],
     "grug.config.sections.memory": ["AllocatorConfig", "MemoryConfig", "OffloadConfig"],
+    "grug.config.sections.recovery": ["RecoveryConfig"],
     "grug.config.sections.run": ["ExportConfig", "RunConfig"],
     "grug.config.sections.trainer": ["DataConfig", "ModelConfig", "OptimizerConfig", "TrainerConfig"],
     "grug.config.units": ["ByteSize", "Duration"],

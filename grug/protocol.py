@@ -14,12 +14,18 @@ EVERY_RANK = -1
 EVERY_ATTEMPT = 0
 
 FailureKind = Literal["config", "launch", "error", "killed", "hang", "oom", "storage"]
+FaultKind = Literal["kill", "hang", "preemption"]
+Moment = Literal["training", "snapshot", "save", "recovery"]
 ActivityKind = Literal["phase", "compile", "save"]
 # A metric is a number or an array of numbers, as nested lists.
 Metric = float | list["Metric"]
 Metrics = dict[str, Metric]
 
 _TYPES: dict[str, type["Message"]] = {}
+
+
+def snapshot_name(attempt: int, step: int) -> str:
+    return f"step-{step}-attempt-{attempt}"
 
 
 # What messages carry
@@ -36,6 +42,8 @@ class NodeInfo:
     """The GPUs that the backend gave the gang here, in the order of the local ranks."""
     id: str = ""
     """The backend's own name for it."""
+    domain: str = ""
+    """The NVLink domain or the TPU slice that it is likely to fail with, if its labels name one."""
 
 
 @dataclass(frozen=True)
@@ -78,12 +86,13 @@ class DecaySettings(TypedDict, total=False):
 
 
 class CadenceSettings(TypedDict, total=False):
-    """The `checkpoint` settings that can change in a live run, as a config file would give them."""
+    """The `checkpoint` and `recovery` settings that can change in a live run, as a config file would give them."""
 
     every_steps: int | None
     every_time: str | None
     keep_last: int
     keep_every_steps: int | None
+    snapshot_every_steps: int | None
 
 
 class EnvironmentRecord(TypedDict):
@@ -159,6 +168,13 @@ class Place(Message):
     """Find a supervisor for every rank: with `afresh`, a new one."""
 
     afresh: bool = False
+    keep_memory: bool = False
+    """The supervisors hold steps that storage lacks. Answer `MustMove` instead of giving up one that is sound."""
+
+
+@dataclass(frozen=True)
+class MustMove(Message):
+    """The gang cannot be placed around the supervisors that it has. They are still there."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +189,8 @@ class Placed(Message):
     nodes: list[NodeInfo]
     """In the order of their node ranks."""
     warnings: list[str] = field(default_factory=list)
+    new_supervisors: list[int] = field(default_factory=list)
+    """The ranks whose supervisors are not those of the attempt before."""
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"nodes": [vars(node) for node in self.nodes]}
@@ -180,7 +198,7 @@ class Placed(Message):
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
         nodes = [NodeInfo(**node | {"gpus": tuple(node["gpus"])}) for node in fields["nodes"]]
-        return cls(nodes, fields["warnings"])
+        return cls(nodes, fields["warnings"], fields["new_supervisors"])
 
 
 @dataclass(frozen=True)
@@ -195,7 +213,7 @@ class Lost(Message):
 
 @dataclass(frozen=True)
 class ReservePort(Message):
-    """Hold a free port for JAX's coordinator until `Start`."""
+    """Hold a free port for JAX's coordinator until `Start`. Asked again before that, give the same one."""
 
 
 @dataclass(frozen=True)
@@ -215,6 +233,10 @@ class Prepare(Message):
     """Stands in for the supervisor's own environment when the node is the launcher's machine."""
     storage_seconds: float
     """For how long to retry a request to storage."""
+    peer: int | None = None
+    """The rank, on another node, whose supervisor keeps copies of this one's snapshots."""
+    standby: bool = False
+    """This is for the next attempt. Start its process now, hold it at `Join`, and answer `Standby`."""
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"rank": vars(self.rank), "spec": vars(self.spec)}
@@ -233,8 +255,16 @@ class Prepared(Message):
 
 
 @dataclass(frozen=True)
+class Standby(Message):
+    """The rank's next process is waiting or, with no `pid`, there is none."""
+
+    pid: int | None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
 class Start(Message):
-    """Run the command that `Prepare` set up."""
+    """Run the command that `Prepare` set up, or let the standby go on if it was set up in the same way."""
 
 
 @dataclass(frozen=True)
@@ -283,6 +313,15 @@ class Usage(Message):
     page_faults: int
     training_page_faults: int = 0
     """Those since the first step ended."""
+
+
+@dataclass(frozen=True)
+class CacheUse(Message):
+    """How many of the worker's programs the compile cache has had, and lacked, in this attempt."""
+
+    urgent = False
+    hits: int
+    misses: int
 
 
 @dataclass(frozen=True)
@@ -350,6 +389,52 @@ class Preempted(Message):
     reason: str
 
 
+@dataclass(frozen=True)
+class SnapshotCopied(Message):
+    """The peer has a copy of this rank's part of the snapshot, unless there is an `error`."""
+
+    name: str
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class StoreSnapshot(Message):
+    """Write `owner`'s share of the checkpoint at `key`, from this supervisor's memory."""
+
+    name: str
+    owner: int
+    key: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class SnapshotStored(Message):
+    owner: int
+    key: str
+    bytes: int = 0
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class DropSnapshots(Message):
+    """Release their memory."""
+
+
+@dataclass(frozen=True)
+class InjectFault(Message):
+    """For a drill: harm the worker `delay` seconds into the next such moment, or just before that ends."""
+
+    kind: FaultKind
+    moment: Moment
+    delay: float
+
+
+@dataclass(frozen=True)
+class FaultInjected(Message):
+    kind: FaultKind
+    moment: Moment
+
+
 # Between a worker's process and its supervisor
 
 
@@ -400,6 +485,53 @@ class Join(Message):
     """This process is a grug.Worker."""
 
     pid: int
+    used_devices: bool = False
+    """It has started JAX's runtime already, which a standby could not do beside it."""
+
+
+@dataclass(frozen=True)
+class LoadProgram(Message):
+    """The answer is the compile cache's entry, as bare bytes. It is empty for a miss."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class StoreProgram(Message):
+    """An entry of `size` bytes follows, which took `seconds` to compile."""
+
+    key: str
+    size: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class ProgramLookedUp(Message):
+    hit: bool
+
+
+@dataclass(frozen=True)
+class OpenSlot(Message):
+    """Ask for memory to write a snapshot into, other than the slots in `keep`."""
+
+    size: int
+    keep: list[int]
+
+
+@dataclass(frozen=True)
+class OpenSnapshot(Message):
+    """Ask for the slot that holds a snapshot, after fetching it from `holder` if one is given."""
+
+    name: str
+    holder: int | None
+
+
+@dataclass(frozen=True)
+class SlotOpened(Message):
+    """It comes with the slot's file descriptor, unless there is an `error`."""
+
+    slot: int = 0
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -430,15 +562,20 @@ class WantCheckpoint(Message):
     """Ask what to restore, once this rank has tried the last offer."""
 
     damage: str | None = None
+    from_peer: bool = False
+    """It has restored a snapshot from another node's copy."""
 
 
 @dataclass(frozen=True)
 class Offer(ForWorker):
-    """Restore this checkpoint or, with no `key`, go on from `step`."""
+    """Restore this checkpoint or this snapshot or, with neither, go on from `step`."""
 
     step: int
     run_dir: str | None = None
     key: str | None = None
+    snapshot: str | None = None
+    holder: int | None = None
+    """The rank whose supervisor has a copy of this one's part of the snapshot."""
 
 
 @dataclass(frozen=True)
@@ -495,12 +632,12 @@ class AtStep(ForWorker):
     save: bool
     then_stop: bool
     cadence: CadenceSettings | None
-    """The `checkpoint` settings from this step on, if they change."""
+    """The settings from this step on, if they change."""
 
 
 @dataclass(frozen=True)
 class Cadence(Message):
-    """The `checkpoint` settings that this rank now has."""
+    """The settings that this rank now has."""
 
     settings: CadenceSettings
 
@@ -532,6 +669,33 @@ class SaveEnded(ForWorker):
 
     step: int
     committed: bool
+
+
+@dataclass(frozen=True)
+class SnapshotStarted(Message):
+    urgent = False
+    step: int
+
+
+@dataclass(frozen=True)
+class SnapshotTaken(Message):
+    """This rank's part of a snapshot is whole and finite in its supervisor's memory, unless there is an `error`."""
+
+    step: int
+    slot: int = 0
+    bytes: int = 0
+    blocked_seconds: float = 0.0
+    previous: str | None = None
+    """The snapshot that counts until this one does. Its copy must not be overwritten."""
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class SnapshotEnded(ForWorker):
+    """The next snapshot may begin. If this one is `kept`, that may overwrite the one before it."""
+
+    step: int
+    kept: bool
 
 
 @dataclass(frozen=True)

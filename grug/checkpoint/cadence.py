@@ -4,7 +4,7 @@ from grug.config.sections.checkpoint import CheckpointConfig
 
 
 def is_due(previous_step: int, step: int, policy: CheckpointConfig) -> bool:
-    return any(_passes_multiple(previous_step, step, every) for every in (policy.every_steps, policy.keep_every_steps))
+    return any(passes_multiple(previous_step, step, every) for every in (policy.every_steps, policy.keep_every_steps))
 
 
 def steps_until_due(step: int, policy: CheckpointConfig, last_step: int) -> int | None:
@@ -16,8 +16,8 @@ def steps_until_due(step: int, policy: CheckpointConfig, last_step: int) -> int 
 
 def is_permanent(previous_checkpoint: int, step: int, policy: CheckpointConfig) -> bool:
     """When the save at a multiple fails, the next one that commits stands in for it, across restarts too."""
-    return _passes_multiple(previous_checkpoint, step, policy.keep_every_steps)
+    return passes_multiple(previous_checkpoint, step, policy.keep_every_steps)
 
 
-def _passes_multiple(after: int, up_to: int, every: int | None) -> bool:
+def passes_multiple(after: int, up_to: int, every: int | None) -> bool:
     return every is not None and up_to // every > after // every

@@ -23,6 +23,7 @@ def config_problems(resolved: Resolved, invalid_sections: Set[str]) -> list[str]
         *_run_problems(resolved),
         *_cluster_problems(resolved, invalid_sections),
         *resolved.config.watch.problems(),
+        *resolved.config.recovery.problems(),
     ]
     problems = [f"{resolved.origins.get(key, DEFAULT)}: {message}" for key, message in found]
     known = placeholders.config_values(resolved.plain_config())

@@ -13,7 +13,8 @@ from grug.errors import ConfigError
 GRUG_SET = "grug set"
 DECAY_KEYS = ("allocator.dirty_decay_ms", "allocator.muzzy_decay_ms")
 CADENCE_KEYS = tuple(f"checkpoint.{name}" for name in ("every_steps", "every_time", "keep_last", "keep_every_steps"))
-LIVE_KEYS = DECAY_KEYS + CADENCE_KEYS
+SNAPSHOT_KEY = "recovery.snapshot_every_steps"
+LIVE_KEYS = (*DECAY_KEYS, *CADENCE_KEYS, SNAPSHOT_KEY)
 
 
 def live_overrides(words: Sequence[str]) -> dict[str, str]:

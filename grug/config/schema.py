@@ -7,6 +7,7 @@ from grug.config.sections.checkpoint import CheckpointConfig
 from grug.config.sections.cluster import ClusterConfig
 from grug.config.sections.faults import FaultsConfig, WatchConfig
 from grug.config.sections.memory import AllocatorConfig, MemoryConfig, OffloadConfig
+from grug.config.sections.recovery import RecoveryConfig
 from grug.config.sections.run import ExportConfig, RunConfig
 from grug.config.sections.trainer import TrainerConfig
 
@@ -31,3 +32,5 @@ class LaunchConfig:
     watch: WatchConfig = field(default_factory=WatchConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    # Keyword-only, so that the fields of a user's subclass keep their positions.
+    recovery: RecoveryConfig = field(default_factory=RecoveryConfig, kw_only=True)

@@ -5,15 +5,15 @@ Each function that is named for a phase is called after every event in that phas
 
 import math
 from dataclasses import replace
-from typing import cast
 
-from grug.controller import blame, checkpoints, messages, warnings
+from grug.controller import blame, checkpoints, messages, snapshots, warnings
 from grug.controller.effects import FindMarkers, ReopenBackend, StoreEnvironments, StoreStacks
 from grug.controller.failures import Failure, with_memory_advice
+from grug.controller.preparing import keep_standbys, send_prepares
 from grug.controller.restarts import Outcome
 from grug.controller.state import RUNNING, SETTING_UP, Kind, Phase, State
 from grug.controller.strategies import strategy
-from grug.protocol import DumpStacks, Kill, Place, Prepare, RankInfo, ReservePort, Start, StoredConfig, WorkerSpec
+from grug.protocol import DumpStacks, Kill, Place, ReservePort, Start
 from grug.text import count, ranks_text
 
 # `grug submit` waits for the line that begins with this.
@@ -52,7 +52,7 @@ def begin(state: State, number: int) -> None:
     if state.backend_lost:
         state.backend_lost = False
         state.emit(ReopenBackend())
-    state.send(Place(afresh))
+    state.send(Place(afresh, keep_memory=state.unstored_snapshot is not None))
 
 
 def tick(state: State) -> None:
@@ -64,6 +64,8 @@ def tick(state: State) -> None:
             # Killing the ranks would lose their training, and would not bring storage back.
             checkpoints.stop_waiting_for_commit(state, f"{attempt.overdue.what}: storage has not answered its commit.")
             attempt.overdue = None
+    if state.phase in RUNNING:
+        snapshots.tick(state)
     if state.phase in RUNNING and attempt.memory.highest and state.now >= attempt.memory.due:
         _record_memory(state)
 
@@ -105,25 +107,9 @@ def placing(state: State) -> None:
 
 
 def reserving(state: State) -> None:
-    attempt, launch = state.attempt, state.launch
-    if not _goes_on(state) or attempt.port is None:
-        return
-    state.enter(Phase.PREPARING)
-    # The workers' config describes this attempt's nodes, however many the user asked for.
-    cluster = replace(state.config.cluster, nodes=attempt.ranks[-1].node_rank + 1)
-    spec = WorkerSpec(
-        resolved=cast(StoredConfig, replace(state.resolved, config=replace(state.config, cluster=cluster)).to_json()),
-        run_dir=launch.run_dir,
-        run_id=launch.run_id,
-        attempt=attempt.number,
-        has_checkpoint=state.catalog.has_any or launch.source is not None,
-        skipped=sorted(state.skipped),
-        marked_step=attempt.marked_step,
-    )
-    coordinator, secrets = f"{attempt.ranks[0].node.address}:{attempt.port}", dict(state.resolved.secrets)
-    for rank in attempt.ranks:
-        info = RankInfo(rank.rank, len(attempt.ranks), rank.local_rank, rank.node_rank, coordinator, rank.gpus)
-        state.send(Prepare(info, rank.node.address, spec, secrets, launch.node_env, state.storage_seconds), rank.rank)
+    if _goes_on(state) and state.attempt.port is not None:
+        state.enter(Phase.PREPARING)
+        send_prepares(state, state.attempt.port)
 
 
 def preparing(state: State) -> None:
@@ -160,6 +146,7 @@ def environments_stored(state: State, number: int, error: str | None) -> None:
         warnings.storage_answered(state)
         attempt.started = True
         state.enter(Phase.STARTING)
+        state.record("started")
         state.send(Start())
 
 
@@ -187,6 +174,7 @@ def starting(state: State) -> None:
 def training(state: State) -> None:
     if _goes_on(state):
         _poll_barrier(state)
+        keep_standbys(state)
 
 
 def stopping(state: State) -> None:
@@ -200,6 +188,7 @@ def _goes_on(state: State) -> bool:
         return False
     if (reason := state.stop.reason or state.attempt.preemption) is None:
         return True
+    state.attempt.noticed_at = state.now
     state.enter(Phase.STOPPING)
     if _winds_down(state):
         hint = ". Ctrl-C again ends them at once" if state.stop.by_keyboard else ""
@@ -222,13 +211,15 @@ def _is_healthy(state: State) -> bool:
         _investigate(state, attempt.overdue.what)
     else:
         return True
+    attempt.noticed_at = state.now
     return False
 
 
 def _winds_down(state: State) -> bool:
     """Let the workers save. False if they are being killed instead."""
     attempt = state.attempt
-    nothing_to_lose = not attempt.started or (state.catalog.newest is not None and attempt.highest_step is None)
+    can_resume = state.catalog.newest is not None or state.snapshots.newest is not None
+    nothing_to_lose = not attempt.started or (can_resume and attempt.highest_step is None)
     if state.stop.at_once or nothing_to_lose or not strategy(state).wind_down(state):
         attempt.cut_short = True
         _kill(state)

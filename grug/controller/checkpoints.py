@@ -1,7 +1,7 @@
-"""Restoring, committing and pruning checkpoints.
+"""Committing, marking and pruning checkpoints.
 
-All ranks restore the newest checkpoint that each of them can read. A save is committed once every rank's share is
-durable. Old checkpoints are deleted in the background, and nothing waits for that but the launcher's own exit.
+A save is committed once every rank's share is durable. Old checkpoints are deleted in the background, and nothing
+waits for that but the launcher's own exit.
 
 A commit that gets no clear answer may have reached storage. Its save is kept, and the commit is made again.
 """
@@ -12,68 +12,18 @@ from dataclasses import replace
 from grug.checkpoint.cadence import is_permanent
 from grug.checkpoint.catalog import Checkpoint
 from grug.config.units import size
-from grug.controller import warnings
+from grug.controller import snapshots, storing, warnings
 from grug.controller.effects import Answer, Commit, Delete, MarkDamaged
 from grug.controller.events import SaveRequest
 from grug.controller.failures import Failure
-from grug.controller.state import InitSource, Save, State
-from grug.protocol import Offer, SaveEnded, ShareSaved
+from grug.controller.state import Save, State
+from grug.protocol import SaveEnded, ShareSaved
 
 _MOST_DELETES_AT_ONCE = 4
 _MOST_LEAVES_NAMED = 5
 _ALREADY_LEFT = "it had already left its loop"
 
-# Restoring
-
-
-def want_checkpoint(state: State, rank: int, damage: str | None) -> None:
-    """A rank asks what to restore, and reports any damage in the last offer."""
-    restore = state.attempt.restore
-    restore.answered.add(rank)
-    restore.damage = restore.damage or damage
-    if len(restore.answered) < len(state.attempt.ranks):
-        return
-    offered, damage = restore.offered, restore.damage
-    restore.answered, restore.damage = set(), None
-    if offered is None:
-        _offer_newest(state)
-    elif damage is None:
-        _begin_training(state, None if isinstance(offered, InitSource) else offered.step)
-    elif isinstance(offered, InitSource):
-        _fail_for_good(state, f"the checkpoint of run.init_from is damaged: {damage}")
-    else:
-        mark_damaged(state, replace(offered, damage=damage))
-        _offer_newest(state)
-
-
-def _offer_newest(state: State) -> None:
-    restore, source = state.attempt.restore, state.launch.source
-    if (newest := state.catalog.newest) is not None:
-        restore.offered = newest
-        state.send(Offer(newest.step, state.launch.run_dir, newest.key))
-    elif damaged := [checkpoint for checkpoint in state.catalog if checkpoint.damage]:
-        listing = "".join(f"\n  {state.path(checkpoint)}: {checkpoint.damage}" for checkpoint in damaged)
-        _fail_for_good(
-            state,
-            f"the run has checkpoints, and none can be read:{listing}\nRepair one and delete its "
-            "_grug/damaged.json, or choose another run.dir to start again from step 0.",
-        )
-    elif source is not None:
-        restore.offered = source
-        state.say(f"starting from the state in {state.path(source)}")
-        state.send(Offer(0, source.run_dir, source.key))
-    else:
-        _begin_training(state, None)
-
-
-def _begin_training(state: State, resumed_from: int | None) -> None:
-    state.attempt.restore.done, state.attempt.resumed_from = True, resumed_from
-    warnings.storage_answered(state)
-    state.record("began", resumed_from=resumed_from)
-    if resumed_from is not None:
-        advice = "; raise run.steps to train further" if resumed_from >= state.config.run.steps else ""
-        state.say(f"resumed from step {resumed_from}{advice}")
-    state.send(Offer(resumed_from or 0))
+# Damage
 
 
 def mark_damaged(state: State, checkpoint: Checkpoint, is_news: bool = True) -> None:
@@ -159,11 +109,11 @@ def _add_share(state: State, save: Save, rank: int, share: ShareSaved) -> None:
     elif leaves := sorted({leaf for share in shares for leaf in share.non_finite}):
         named = ", ".join(leaves[:_MOST_LEAVES_NAMED]) + (" and more" if len(leaves) > _MOST_LEAVES_NAMED else "")
         state.attempt.save = None
-        _fail_for_good(
-            state,
+        message = (
             f"the state of step {step} holds NaN or infinity, in {named}. "
-            "It is not committed, and the older checkpoints are intact.",
+            "It is not committed, and the older checkpoints are intact."
         )
+        state.attempt.add_failure(Failure("error", message, final=True))
     else:
         save.commit_began = state.now
         _commit(state, save, max(save.began + state.config.faults.save_timeout - state.now, 0))
@@ -185,6 +135,9 @@ def _commit(state: State, save: Save, seconds: float) -> None:
 
 def commit_ended(state: State, checkpoint: Checkpoint, error: str | None, in_doubt: bool = False) -> None:
     attempt, key = state.attempt, checkpoint.key
+    if state.storing is not None and state.storing.checkpoint.key == key:
+        storing.commit_ended(state, state.storing, error)
+        return
     state.committing.discard(key)
     if attempt.save is not None and attempt.save.checkpoint.key == key:
         if error is not None and in_doubt:
@@ -242,6 +195,8 @@ def _accept(state: State, save: Save) -> None:
     state.catalog.put(replace(save.checkpoint, committed=True))
     _report_save(state, save)
     state.catalog.expire(state.config.checkpoint.keep_last)
+    state.stored_at = save.began
+    snapshots.release_if_unwanted(state)
 
 
 def _warn_of_failed_save(state: State, step: int, error: str) -> None:
@@ -251,6 +206,7 @@ def _warn_of_failed_save(state: State, step: int, error: str) -> None:
 def attempt_ended(state: State, failure: Failure | None) -> None:
     """Abandon a save that lacks shares, and answer the requests that no save has answered."""
     attempt, newest = state.attempt, state.catalog.newest
+    attempt.ended_in_save = attempt.save is not None
     if not attempt.is_committing:
         attempt.save = None
     if failure is not None:
@@ -297,10 +253,6 @@ def _report_save(state: State, save: Save) -> None:
     state.say(f"{line} ({queued:.2f} s for the save before)" if queued >= 0.01 else line)
 
 
-def _fail_for_good(state: State, message: str) -> None:
-    state.attempt.add_failure(Failure("error", message, final=True))
-
-
 # Pruning
 
 
@@ -329,6 +281,8 @@ def _start_deletes(state: State) -> None:
     excluded = state.deleting | state.undeletable | state.in_doubt
     if (save := state.attempt.save) is not None:
         excluded.add(save.checkpoint.key)
+    if state.storing is not None:
+        excluded.add(state.storing.checkpoint.key)
     for checkpoint in state.catalog.unwanted():
         if checkpoint.key not in excluded and len(state.deleting) < _MOST_DELETES_AT_ONCE:
             state.deleting.add(checkpoint.key)

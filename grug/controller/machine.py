@@ -4,7 +4,18 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from grug.controller import attempt, checkpoints, effects, events, messages, requests, restarts, warnings
+from grug.controller import (
+    attempt,
+    checkpoints,
+    effects,
+    events,
+    messages,
+    requests,
+    restarts,
+    snapshots,
+    storing,
+    warnings,
+)
 from grug.controller.effects import Effect
 from grug.controller.events import Event
 from grug.controller.failures import Failure
@@ -12,7 +23,7 @@ from grug.controller.restarts import Decision, Outcome, RestartBudget
 from grug.controller.state import Phase, State, Verdict
 from grug.controller.status import run_step
 from grug.errors import GrugError, RunFailed
-from grug.protocol import Envelope
+from grug.protocol import Envelope, Place
 
 # Ticks come several times a second, so a gap this long means that the launcher was suspended.
 _SUSPENDED_SECONDS = 10.0
@@ -152,7 +163,9 @@ def _settling(state: State) -> None:
         return
     failure = outcome.failure
     state.last_failure = failure or state.last_failure
-    state.record("ended", state=outcome.state, failure=failure and failure.to_json())
+    ending_seconds = round(state.now - (state.attempt.noticed_at or state.now), 3)
+    state.record("ended", state=outcome.state, failure=failure and failure.to_json(), ending_seconds=ending_seconds)
+    snapshots.attempt_ended(state)
     checkpoints.attempt_ended(state, failure)
     if outcome.state in ("finished", "stopped") or state.stop.reason is not None:
         _conclude(state, outcome)
@@ -175,7 +188,7 @@ def _settling(state: State) -> None:
 
 def _decide(state: State, outcome: Outcome) -> Decision:
     last, faults = state.attempt, state.config.faults
-    if state.saved_step is not None and (last.saved_before is None or state.saved_step > last.saved_before):
+    if last.was_harmed or _has_gained(state):
         state.budget = RestartBudget()
     seconds = state.now - last.began
     stepped = last.highest_step is not None
@@ -194,6 +207,16 @@ def _decide(state: State, outcome: Outcome) -> Decision:
     return restarts.decide(outcome, state.budget, faults, skips=len(state.skipped), seconds=seconds)
 
 
+def _has_gained(state: State) -> bool:
+    """Whether the next attempt will begin further on than the last."""
+    last, snapshot = state.attempt, state.snapshots.newest
+    if state.saved_step is not None and (last.saved_before is None or state.saved_step > last.saved_before):
+        return True
+    # A run that fails at every save would otherwise creep on for ever, a snapshot at a time.
+    before = max(last.snapshot_before or 0, last.saved_before or 0)
+    return snapshot is not None and snapshot.step > before and not (last.owes_save and last.ended_in_save)
+
+
 def _is_missing_input(state: State, failure: Failure | None) -> bool:
     """A config that has trained, and that only grug's own code finds fault with, lacks a file: a mount may be away."""
     by_grug = state.config.run.command is None or not state.attempt.started
@@ -205,7 +228,29 @@ def _is_missing_input(state: State, failure: Failure | None) -> bool:
 
 def _conclude(state: State, outcome: Outcome, reason: str = "") -> None:
     state.verdict, state.last_failure = Verdict(outcome, reason), outcome.failure or state.last_failure
-    warnings.clear(state, warnings.RESTART_FAILING)
+    warnings.clear(state, warnings.RESTART_FAILING, warnings.SNAPSHOTS_FAILING)
+    is_wanted = outcome.state != "finished" or state.config.checkpoint.at_end
+    if not (is_wanted and storing.begin(state)):
+        _close(state)
+
+
+def _storing(state: State) -> None:
+    if storing.is_under_way(state):
+        return
+    if state.verdict is not None:
+        _close(state)
+        return
+    # The gang has to move, and now it can.
+    state.snapshots.keep_only(None)
+    state.enter(Phase.PLACING)
+    if state.backend_lost:
+        state.backend_lost = False
+        state.emit(effects.ReopenBackend())
+    if state.stop.reason is None:
+        state.send(Place(afresh=True))
+
+
+def _close(state: State) -> None:
     state.enter(Phase.CLOSING)
     state.timer = state.now + _BRIEF_CLOSING_SECONDS
     state.emit(effects.CloseBackend())
@@ -260,5 +305,6 @@ _PHASES: dict[Phase, Callable[[State], None]] = {
     Phase.SALVAGING: attempt.salvaging,
     Phase.KILLING: attempt.killing,
     Phase.SETTLING: _settling,
+    Phase.STORING: _storing,
     Phase.CLOSING: _closing,
 }

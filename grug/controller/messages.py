@@ -4,27 +4,42 @@ from collections import defaultdict
 from dataclasses import replace
 
 from grug import protocol
-from grug.controller import checkpoints, exits, failures, requests, warnings
+from grug.controller import checkpoints, exits, failures, preparing, requests, restores, snapshots, storing, warnings
 from grug.controller.effects import ShowOutput, ShowStep
 from grug.controller.failures import Failure
 from grug.controller.hangs import Watchdog
 from grug.controller.state import WITHOUT_ATTEMPT, Kind, Phase, State
 from grug.controller.strategies import strategy
-from grug.controller.topology import Rank, assign_ranks
+from grug.controller.topology import Rank, assign_peers, assign_ranks
 from grug.text import allocator_text, ranks_text
 
 
 def receive(state: State, envelope: protocol.Envelope) -> None:
     number, index, message = envelope
     attempt = state.attempt
-    if index == protocol.EVERY_RANK and isinstance(message, protocol.Lost):
-        state.backend_lost = True
+    # A supervisor's memory belongs to no attempt.
+    if isinstance(message, protocol.Lost):
+        state.backend_lost |= index == protocol.EVERY_RANK
+        _supervisors_lost(state, index)
+    elif state.phase is Phase.STORING:
+        if isinstance(message, protocol.SnapshotStored):
+            storing.share_stored(state, index, message)
+        elif isinstance(message, protocol.Retrying):
+            warnings.storage_retrying(state, f"rank {index}: {message.message}")
     if state.phase in WITHOUT_ATTEMPT or number not in (attempt.number, protocol.EVERY_ATTEMPT):
         return
     if index == protocol.EVERY_RANK:
         _from_backend(state, message)
     elif index < len(attempt.ranks):
         _from_worker(state, attempt.ranks[index], message)
+
+
+def _supervisors_lost(state: State, index: int) -> None:
+    newest = state.snapshots.newest
+    everyone = range(max(len(state.attempt.ranks), newest.world_size if newest else 0))
+    ranks = set(everyone) if index == protocol.EVERY_RANK else {index}
+    snapshots.supervisors_lost(state, ranks)
+    storing.supervisors_lost(state, ranks)
 
 
 def fail_rank(state: State, rank: Rank, failure: Failure) -> None:
@@ -52,8 +67,15 @@ def _from_backend(state: State, message: protocol.Message) -> None:
     match message:
         case protocol.Waiting(reason):
             state.say(reason)
-        case protocol.Placed(nodes, notices) if state.phase is Phase.PLACING:
-            attempt.ranks = assign_ranks(state.config.cluster, nodes)
+        case protocol.MustMove() if state.phase is Phase.PLACING:
+            if not storing.begin(state):
+                state.send(protocol.Place(afresh=True))
+        case protocol.Placed(nodes, notices, new_supervisors) if state.phase is Phase.PLACING:
+            attempt.ranks, attempt.lost = assign_ranks(state.config.cluster, nodes), set()
+            attempt.peers = assign_peers(state.config.cluster, nodes)
+            state.snapshots.forget(new_supervisors)
+            if (snapshot := state.snapshots.newest) is not None and snapshot.world_size != len(attempt.ranks):
+                state.snapshots.keep_only(None)
             attempt.watchdog = Watchdog(state.config.faults, len(attempt.ranks), state.now)
             for warning in notices:
                 state.warn(warning)
@@ -75,10 +97,12 @@ def _from_worker(state: State, rank: Rank, message: protocol.Message) -> None:
             _step_done(state, rank, message)
         case protocol.Busy():
             attempt.watchdog.busy(rank.rank, message, state.now)
-        case protocol.Join():
+        case protocol.Join(_, used_devices):
             _joined(state, rank)
-        case protocol.WantCheckpoint(damage) if state.phase not in (Phase.KILLING, Phase.SETTLING):
-            checkpoints.want_checkpoint(state, rank.rank, damage)
+            if used_devices:
+                preparing.refuse_standbys(state)
+        case protocol.WantCheckpoint() if state.phase not in (Phase.KILLING, Phase.SETTLING):
+            restores.want_checkpoint(state, rank.rank, message)
         case protocol.Ready():
             attempt.in_loop.add(rank.rank)
         case protocol.Position(step):
@@ -88,6 +112,10 @@ def _from_worker(state: State, rank: Rank, message: protocol.Message) -> None:
         case protocol.ShareSaved():
             rank.save_seconds.add(message.total_seconds - message.queued_seconds)
             checkpoints.share_saved(state, rank.rank, message)
+        case protocol.SnapshotStarted(step):
+            snapshots.started(state, step)
+        case protocol.SnapshotTaken():
+            snapshots.taken(state, rank.rank, message)
         case protocol.Cadence(settings):
             requests.cadence_read_back(state, rank, settings)
         case protocol.Leaving(step):
@@ -97,6 +125,7 @@ def _from_worker(state: State, rank: Rank, message: protocol.Message) -> None:
             attempt.watchdog.left(rank.rank, state.now)
             _position(state, rank, step)
             checkpoints.rank_left(state, rank.rank)
+            snapshots.rank_left(state, rank.rank)
             requests.rank_done(state, rank)
         case protocol.Retrying(text):
             warnings.storage_retrying(state, f"rank {rank.rank}: {text}")
@@ -119,6 +148,17 @@ def _from_supervisor(state: State, rank: Rank, message: protocol.Message) -> Non
             state.emit(ShowOutput(rank.rank, lines))
         case protocol.StepSeen():
             _step_printed(state, rank, message)
+        case protocol.CacheUse():
+            rank.cache_use = message
+        case protocol.SnapshotCopied():
+            snapshots.copied(state, rank.rank, message)
+        case protocol.Standby():
+            preparing.standby_changed(state, rank, message)
+        case protocol.FaultInjected(kind, moment):
+            attempt.was_harmed = True
+            state.record("fault", fault=kind, moment=moment, rank=rank.rank)
+        case protocol.PortReserved(port) if attempt.started:
+            attempt.standbys.port = port
         case protocol.PortReserved(port):
             attempt.port = port
         case protocol.Prepared():

@@ -125,7 +125,7 @@ def _out_of_reach(state: State, request: SetRequest) -> str | None:
             return f"the decay changes live only inside Python, and none has reported. {_RELAUNCH}"
         if any(allocator and allocator["kind"] == "system" for allocator in allocators):
             return "these workers fell back to the system allocator, which has no decay."
-    if _section("checkpoint", request.overrides) and training and not strategy(state).follows_cadence:
+    if _cadence(request.overrides) and training and not strategy(state).follows_cadence:
         return f"the cadence of a command that has not started a grug.Worker is its own. {_RELAUNCH}"
     return None
 
@@ -165,13 +165,16 @@ def advance_change(state: State) -> None:
         # A cadence that was stored while a command was starting cannot reach it.
         reached = not change.cadence or strategy(state).follows_cadence
         ranks = [rank.rank for rank in _training_ranks(state)] if reached else []
+        if state.config.recovery.snapshot_every_steps is None and state.snapshots.use_memory:
+            # Their memory is released after the next save.
+            state.attempt.barrier.save_soon()
         _end_change(state, changes=change.stored, read_back=ranks)
 
 
 def _send_change(state: State, change: LiveChange) -> None:
     values = {each["key"]: each["after"] for each in change.stored or ()}
     change.decay = _section("allocator", values)
-    change.cadence = _section("checkpoint", values)
+    change.cadence = _cadence(values)
     change.sent_at, ranks = state.now, _training_ranks(state)
     if change.decay:
         change.owing_decay = {rank.rank for rank in ranks if not _has_decay(rank, change)}
@@ -200,6 +203,10 @@ def rank_done(state: State, rank: Rank) -> None:
 
 def _section(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {key.removeprefix(f"{name}."): value for key, value in values.items() if key.startswith(f"{name}.")}
+
+
+def _cadence(values: Mapping[str, Any]) -> dict[str, Any]:
+    return _section("checkpoint", values) | _section("recovery", values)
 
 
 def _training_ranks(state: State) -> list[Rank]:

@@ -13,6 +13,7 @@ from grug.controller.effects import Effect, Record, Say, Send, Warn
 from grug.controller.events import Request, SetRequest, SettingChange, StopRequest
 from grug.controller.failures import Failure
 from grug.controller.hangs import Overdue, Watchdog
+from grug.controller.holdings import Snapshot, Snapshots
 from grug.controller.restarts import Outcome, RestartBudget
 from grug.controller.step_barrier import StepBarrier
 from grug.controller.topology import Rank
@@ -49,6 +50,8 @@ class Phase(Enum):
     KILLING = auto()
     SETTLING = auto()
     """The workers are gone, and what the attempt began in storage comes to an end."""
+    STORING = auto()
+    """No worker is left, and the supervisors write the newest snapshot to storage before their memory goes."""
     CLOSING = auto()
     """The run has its verdict, and the last old checkpoints are being deleted."""
     ENDED = auto()
@@ -57,7 +60,7 @@ class Phase(Enum):
 SETTING_UP = (Phase.RESERVING, Phase.PREPARING, Phase.RECORDING)
 RUNNING = (Phase.STARTING, Phase.TRAINING, Phase.STOPPING)
 ENDING = (Phase.DIAGNOSING, Phase.AWAITING_CAUSE, Phase.SALVAGING, Phase.KILLING, Phase.SETTLING)
-WITHOUT_ATTEMPT = (Phase.NEW, Phase.OPENING, Phase.CLOSING, Phase.ENDED)
+WITHOUT_ATTEMPT = (Phase.NEW, Phase.OPENING, Phase.STORING, Phase.CLOSING, Phase.ENDED)
 
 
 class Kind(Enum):
@@ -98,9 +101,10 @@ class Launch:
 class Restore:
     """The ranks' search for a checkpoint that all of them can read."""
 
-    offered: Checkpoint | InitSource | None = None
+    offered: Snapshot | Checkpoint | InitSource | None = None
     answered: set[int] = field(default_factory=set)
     damage: str | None = None
+    from_peer: bool = False
     done: bool = False
 
 
@@ -117,6 +121,30 @@ class Save:
     retried: bool = False
     """Storage has failed one of its requests."""
     commit_began: float | None = None
+
+
+@dataclass
+class StoringSnapshot:
+    """A snapshot on its way to becoming a checkpoint, with no worker's help."""
+
+    snapshot: Snapshot
+    checkpoint: Checkpoint
+    began: float
+    asked: dict[int, int] = field(default_factory=dict)
+    """For each rank whose share is not yet stored, the rank whose supervisor is writing it."""
+    size: int = 0
+
+
+@dataclass
+class Standbys:
+    """The processes that wait for the attempt after this one."""
+
+    asked_for_port: bool = False
+    port: int | None = None
+    resolved: Resolved | None = None
+    """The config that they were last prepared with."""
+    refused: bool = False
+    has_warned: bool = False
 
 
 @dataclass(frozen=True)
@@ -163,6 +191,8 @@ class Attempt:
     """Their loops have ended in good order."""
     failed: set[int] = field(default_factory=set)
     gone: set[int] = field(default_factory=set)
+    lost: set[int] = field(default_factory=set)
+    """Their supervisors are gone too."""
 
     port: int | None = None
     started: bool = False
@@ -177,6 +207,16 @@ class Attempt:
     """The save that ended last."""
     unconfirmed: dict[str, Save] = field(default_factory=dict)
     """Whole saves that training no longer waits for, and whose commit is still to be made or answered."""
+    peers: list[int] = field(default_factory=list)
+    """For each rank, the one on another node that keeps copies of its snapshots. Empty on a single node."""
+    snapshot: Snapshot | None = None
+    """The one under way. A rank begins none until its last has ended, so there is at most one."""
+    snapshot_before: int | None = None
+    """The step of the newest snapshot when it began."""
+    owes_save: bool = False
+    """It began from a snapshot, beyond a save that was due and never committed."""
+    ended_in_save: bool = False
+    standbys: Standbys = field(default_factory=Standbys)
     expects_worker: bool = False
     """The command has not started a grug.Worker, and there is reason to think that it will."""
     output_at: float = -math.inf
@@ -190,6 +230,10 @@ class Attempt:
     cause: Failure | None = None
     """The first failure that is not just the loss of a peer or, until one comes, the first of all."""
     preemption: str | None = None
+    noticed_at: float | None = None
+    """When it last left training for a failure, a missed deadline, a preemption or a stop."""
+    was_harmed: bool = False
+    """A drill has injected a fault."""
     terminated_at: float | None = None
     """When its commands were sent SIGTERM. From then on their exits are no failures."""
     cut_short: bool = False
@@ -300,6 +344,8 @@ class State:
         self.marking: set[str] = set()
         self.unmarked: set[str] = set()
         """Damaged checkpoints whose mark could not be stored."""
+        self.snapshots = Snapshots()
+        self.storing: StoringSnapshot | None = None
         self.markers: Mapping[int, str] = {}
         self.newest_marker: int | None = None
         self.highest_marker: int | None = None
@@ -307,6 +353,8 @@ class State:
         self.skipped = set(skipped)
         self.next_skip: int | None = None
         self.longest_save_seconds: float | None = None
+        self.stored_at: float | None = None
+        """When the newest save of this launch began or, before one, when its training did."""
 
         self.attempt = self.new_attempt(launch.earlier_attempts)
         """The present attempt or, between two, the last. Before the first it has no ranks."""
@@ -337,6 +385,12 @@ class State:
         return self.catalog.newest.step if self.catalog.newest else self.newest_marker
 
     @property
+    def unstored_snapshot(self) -> Snapshot | None:
+        """The newest snapshot that all ranks can get, if no checkpoint is as new."""
+        snapshot, newest = self.snapshots.newest, self.catalog.newest
+        return snapshot if snapshot is not None and (newest is None or newest.step < snapshot.step) else None
+
+    @property
     def storage_seconds(self) -> float:
         """For how long the start of an attempt waits for storage. In a new run, a wrong address is as likely."""
         limit = self.config.faults.start_timeout
@@ -353,7 +407,10 @@ class State:
         # Unless the config says, a command counts as a grug.Worker from the moment that one of its ranks joins.
         kind = Kind.WORKER if self.config.run.command is None or self.config.run.uses_worker else Kind.COMMAND
         watchdog = Watchdog(self.config.faults, 0, self.now)
-        return Attempt(number, kind, self.now, self.saved_step, self.newest_marker, watchdog)
+        snapshot_before = self.snapshots.newest.step if self.snapshots.newest else None
+        return Attempt(
+            number, kind, self.now, self.saved_step, self.newest_marker, watchdog, snapshot_before=snapshot_before
+        )
 
     def set_markers(self, markers: Mapping[int, str]) -> None:
         self.markers, self.newest_marker = markers, max(markers, default=None)

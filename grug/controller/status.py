@@ -8,6 +8,8 @@ from grug.controller.topology import Rank
 
 def run_step(state: State) -> int:
     step = state.attempt.step
+    if step is None and state.verdict is None and (snapshot := state.unstored_snapshot) is not None:
+        return snapshot.step
     return (state.saved_step or 0) if step is None else step
 
 
@@ -22,7 +24,12 @@ def run_status(state: State) -> dict[str, Any]:
         "attempts": attempt.number,
         "resumed_from": attempt.resumed_from,
         "skipped_steps": sorted(state.skipped),
-        "workers": [_worker(rank) for rank in attempt.ranks],
+        "snapshot": _snapshot(state),
+        "compile_cache": {
+            "hits": sum(rank.cache_use.hits for rank in attempt.ranks),
+            "misses": sum(rank.cache_use.misses for rank in attempt.ranks),
+        },
+        "workers": [_worker(rank, state.verdict is None) for rank in attempt.ranks],
         "failure": state.last_failure and state.last_failure.to_json(),
         "launch": state.launch.number,
         "watched": [{"step": step, "path": path} for step, path in sorted(state.markers.items())],
@@ -39,7 +46,13 @@ def _run_state(state: State) -> str:
     return "running" if state.attempt.started or state.restarted else "pending"
 
 
-def _worker(rank: Rank) -> dict[str, Any]:
+def _snapshot(state: State) -> dict[str, Any] | None:
+    if (snapshot := state.snapshots.newest) is None or state.phase in (Phase.CLOSING, Phase.ENDED):
+        return None
+    return {"step": snapshot.step, "bytes": snapshot.size, "copied": len(snapshot.holders) == snapshot.world_size}
+
+
+def _worker(rank: Rank, is_live: bool) -> dict[str, Any]:
     return {
         "rank": rank.rank,
         "node": rank.node_rank,
@@ -55,4 +68,6 @@ def _worker(rank: Rank) -> dict[str, Any]:
         "own_step_seconds": rank.own_seconds.value,
         "save_seconds": rank.save_seconds.value,
         "allocator": rank.allocator,
+        "compile_cache": {"hits": rank.cache_use.hits, "misses": rank.cache_use.misses},
+        "standby_pid": rank.standby_pid if is_live else None,
     }

@@ -33,6 +33,14 @@ class StepBarrier:
     def request_save(self, request: SaveRequest) -> None:
         self._new_requests.append(request)
 
+    def save_soon(self) -> None:
+        """A save is due now, for which nobody awaits an answer."""
+        self._retry_at = -math.inf
+
+    def count_from(self, last_save_at: float | None) -> None:
+        """The time until the next save counts from one of an earlier attempt."""
+        self._last_save_at = last_save_at
+
     def request_stop(self) -> None:
         self._stop_wanted = True
 

@@ -1,10 +1,11 @@
 """Which node holds which rank in one attempt, and what the controller knows about each rank."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from grug.config.sections.cluster import ClusterConfig
-from grug.protocol import AllocatorSettings, NodeInfo, Usage
+from grug.protocol import AllocatorSettings, CacheUse, NodeInfo, Usage
 
 
 @dataclass(slots=True)
@@ -34,6 +35,8 @@ class Rank:
     own_seconds: Mean = field(default_factory=Mean)
     """The time of a step, less the wait for devices and peers."""
     save_seconds: Mean = field(default_factory=Mean)
+    cache_use: CacheUse = field(default_factory=lambda: CacheUse(0, 0))
+    standby_pid: int | None = None
     step: int = 0
     joined: bool = False
     """It has called `grug.Worker.start()`."""
@@ -54,3 +57,18 @@ def assign_ranks(cluster: ClusterConfig, nodes: Sequence[NodeInfo]) -> list[Rank
             gpus = ",".join(node.gpus[first : first + cluster.devices_per_rank])
             ranks.append(Rank(len(ranks), local_rank, node_rank, node, gpus or None))
     return ranks
+
+
+def assign_peers(cluster: ClusterConfig, nodes: Sequence[NodeInfo]) -> list[int]:
+    """For each rank, the one that keeps copies of its snapshots. Each node keeps those of exactly one other.
+
+    With the nodes in the order of their domains, a shift by the size of the largest leaves the fewest in their own.
+    """
+    if len(nodes) == 1:
+        return []
+    order = sorted(range(len(nodes)), key=lambda index: nodes[index].domain)
+    largest = max(Counter(node.domain for node in nodes).values())
+    shift = largest if largest < len(nodes) else 1
+    peer_of = {node: order[(place + shift) % len(nodes)] for place, node in enumerate(order)}
+    per_node = cluster.ranks_per_node
+    return [peer_of[node] * per_node + local for node in range(len(nodes)) for local in range(per_node)]

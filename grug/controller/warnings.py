@@ -9,6 +9,7 @@ from grug.controller.state import Outage, RunWarning, State
 SAVES_FAILING = "saves_failing"
 WAITING_FOR_STORAGE = "waiting_for_storage"
 RESTART_FAILING = "restart_failing"
+SNAPSHOTS_FAILING = "snapshots_failing"
 
 # A request that fails once or twice is routine at scale, and worth no warning.
 _ROUTINE_SECONDS = 3.0

@@ -8,12 +8,15 @@ from typing import Any
 
 from grug import shapes
 from grug.config.schema import LaunchConfig
+from grug.config.sections.cluster import ClusterConfig
 from grug.config.units import size
 
 MiB = 2**20
 
 # Python, JAX, the compiler and the data loader. The CPU's is measured; the others are assumptions.
 _RUNTIME = {"cpu": 290 * MiB, "gpu": 4096 * MiB, "tpu": 8192 * MiB}
+# The built-in trainer's imports alone.
+_STANDBY = {"cpu": 170 * MiB, "gpu": 512 * MiB, "tpu": 512 * MiB}
 # From this release on, XLA compiles every CPU kernel through MLIR, which needs this much more for a few seconds.
 _MLIR_JAXLIB = (0, 11, 1)
 # From 85 MiB for one layer in one process, to 160 MiB for several in several.
@@ -42,8 +45,11 @@ class Forecast:
     def problem(self) -> str | None:
         if self.peak is None or self.limit is None or self.peak <= self.limit:
             return None
+        first = "Lower checkpoint.staging_per_process"
+        if "snapshots" in (self.per_process or ()):
+            first = "Set recovery.snapshot_every_steps=null"
         advice = (
-            "Lower checkpoint.staging_per_process, offload less, or use more nodes. "
+            f"{first}, offload less, or use more nodes. "
             f"To run all the same, set cluster.host_memory_per_node={-(-self.peak // 2**30)}GiB."
         )
         return "\n".join(["The run would exhaust host memory.", *self.lines(), advice])
@@ -68,17 +74,25 @@ def forecast(config: LaunchConfig, mesh: Mapping[str, int], node_memory: int | N
     return Forecast(_per_process(config, mesh), cluster.ranks_per_node, limit)
 
 
+def snapshot_slots(cluster: ClusterConfig) -> int:
+    """For each rank: the newest snapshot, the next, one that is being saved, and the first two of another node's."""
+    return 3 if cluster.nodes == 1 else 5
+
+
 def _per_process(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, int] | None:
     cluster, stated = config.cluster, config.memory
     items, step_scratch = {}, 0
+    runtime = int(stated.runtime_per_process or _RUNTIME[cluster.profile.platform])
     if config.run.command is not None:
         if stated.checkpoint is None:
             return None
         checkpoint = restored = int(stated.checkpoint)
+        own = checkpoint // cluster.world_size
         items["offloaded_state"] = int(stated.offloaded_per_process or 0)
     else:
         state, offload = shapes.state_bytes(config, mesh), config.offload
         checkpoint, restored = state.checkpoint, (state.weights + state.optimizer) * cluster.devices_per_rank
+        own = min(restored, checkpoint)
         offloaded = (
             (state.weights if offload.master_weights else 0)
             + (state.optimizer if offload.optimizer else 0)
@@ -96,12 +110,18 @@ def _per_process(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, int
         # The compiler frees it before the first step, but only an allocator with no decay returns it that soon.
         returned = config.allocator.kind == "jemalloc" and config.allocator.dirty_decay_ms == 0
         items["cpu_compiler"] = max(_MLIR_BYTES - staging - step_scratch, 0) if returned else _MLIR_BYTES
+    if config.recovery.standby:
+        # A user's code runs up to `Worker.start()`, and may load anything.
+        items["standby"] = runtime if config.run.command is not None else _STANDBY[cluster.profile.platform]
+    if config.recovery.snapshot_every_steps is not None:
+        # A save is then written from a snapshot, and needs no buffers of its own.
+        items["snapshots"], staging = own * snapshot_slots(cluster), 0
     return items | {
         "save_staging": staging,
         "kept_by_allocator": int(staging * _kept_share(config)),
         # A restore has ended before the first save or step begins, so only what it needs beyond them counts.
         "restore": max(window - staging - step_scratch, 0),
-        "runtime": int(stated.runtime_per_process or _RUNTIME[cluster.profile.platform]),
+        "runtime": runtime,
     }
 
 

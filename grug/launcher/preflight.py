@@ -36,4 +36,7 @@ def ready_to_run(source: Resolved | LaunchConfig) -> Resolved:
     if config.run.init_from is not None:
         run = replace(config.run, init_from=open_store(config.run.init_from).url)
         resolved = replace(resolved, config=replace(config, run=run))
+    if (cache := config.recovery.cache_location) is not None:
+        recovery = replace(config.recovery, compile_cache=open_store(cache).url)
+        resolved = replace(resolved, config=replace(resolved.config, recovery=recovery))
     return in_directory(resolved, open_store(str(config.run.dir)).url)

@@ -8,6 +8,9 @@ from grug.config.live import GRUG_SET, with_live
 from grug.config.resolved import Resolved
 from grug.config.tree import COMMAND_LINE, SHELL, as_text
 from grug.controller.events import ChangeStored, SettingChange
+from grug.errors import ConfigError
+from grug.hostmem.forecast import forecast
+from grug.hostmem.process import node_memory
 from grug.rundir.directory import RunDirectory
 from grug.rundir.lease import Lease
 from grug.rundir.stored_config import stored_config
@@ -15,6 +18,8 @@ from grug.rundir.stored_config import stored_config
 
 def store_change(directory: RunDirectory, lease: Lease, old: Resolved, overrides: Mapping[str, str]) -> ChangeStored:
     new = with_live(old, dict(overrides))
+    if problem := forecast(new.config, new.mesh, node_memory() if new.config.cluster.on_this_machine else None).problem:
+        raise ConfigError(problem)
     changes = [
         SettingChange(key=key, before=_value(old, key), after=_value(new, key), before_origin=old.origins[key])
         for key in overrides

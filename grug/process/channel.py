@@ -1,5 +1,6 @@
 """Lines of JSON over a socket."""
 
+import contextlib
 import json
 import socket
 import threading
@@ -23,6 +24,22 @@ class Channel:
                 self._socket.sendall(line)
             except OSError:
                 return
+
+    def send_descriptor(self, data: Any, descriptor: int) -> None:
+        """The other end must read this with `socket.recv_fds`."""
+        with self._sending, contextlib.suppress(OSError):
+            socket.send_fds(self._socket, [json.dumps(data).encode() + b"\n"], [descriptor])
+
+    def send_bytes(self, data: bytes | memoryview) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._socket.sendall(data)
+
+    def read_bytes(self, size: int) -> bytes | None:
+        """The bytes that follow the last line, or None if the other end has gone before sending them all."""
+        with contextlib.suppress(OSError):
+            if len(data := self._lines.read(size)) == size:
+                return data
+        return None
 
     def __iter__(self) -> Iterator[Any]:
         try:

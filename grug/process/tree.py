@@ -1,6 +1,7 @@
 """The owner's side of a subreaper: start a command, wait for it, kill all that it started."""
 
 import contextlib
+import fcntl
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ from grug.errors import LaunchError
 from grug.process.channel import Channel
 
 _SUBREAPER = str(Path(__file__).with_name("subreaper.py"))
+_HELD_OUTPUT_BYTES = 1 << 20
 
 
 class ProcessTree:
@@ -65,6 +67,11 @@ class ProcessTree:
         self._subreaper.wait()
         self._channel.close()
         return returncode
+
+    def hold_output(self) -> None:
+        """Make room for what the command prints while nobody reads `output`. Beyond that it waits for a reader."""
+        with contextlib.suppress(AttributeError, OSError):
+            fcntl.fcntl(self.output, fcntl.F_SETPIPE_SZ, _HELD_OUTPUT_BYTES)
 
     def follow(self, pid: int) -> None:
         """Name the process that the command wraps. If SIGTERM ends the command, the tree lasts until that exits."""

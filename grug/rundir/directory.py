@@ -157,6 +157,10 @@ class RunDirectory:
         self.store.create(f"{_attempt(attempt)}/stacks.txt", mask_passwords(text).encode())
         return self.store.path(f"{_attempt(attempt)}/stacks.txt")
 
+    def compile_cache(self) -> str:
+        """Its path or URL."""
+        return self.store.path("compile-cache")
+
     def write_skip(self, step: int) -> None:
         self.store.create(f"skips/{step:08d}.json", encode({"time": time.time()}))
 

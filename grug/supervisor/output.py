@@ -72,6 +72,13 @@ def _shown_lines(data: bytes) -> list[str]:
     return [line for line in lines if line.strip() and not _GLOO_GREETING.search(line)]
 
 
+def last_line(tree: ProcessTree, redactor: Redactor) -> str:
+    """Of a process that has ended with its output unread."""
+    with tree.output as stream:
+        lines = _shown_lines(b"".join(whole_lines(stream, redactor)))
+    return lines[-1][:1000] if lines else ""
+
+
 class _Echo:
     """Sends lines for the launcher to show, at a rate that cannot crowd out the messages that control the run."""
 

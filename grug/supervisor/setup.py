@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,7 +15,7 @@ from grug.errors import ConfigError, LaunchError, StorageError
 from grug.hostmem import allocator
 from grug.hostmem.forecast import forecast
 from grug.hostmem.process import node_memory
-from grug.planning.plan import materialize
+from grug.planning.plan import WorkerPlan, materialize
 from grug.process.scratch import make_scratch
 from grug.protocol import SUPERVISOR_SOCKET, EnvironmentRecord, Prepare, RankInfo, WorkerSpec
 from grug.rundir.directory import RunDirectory
@@ -43,21 +43,27 @@ class Setup:
     record: EnvironmentRecord
     """The environment and its origins, safe to store."""
     warnings: tuple[str, ...]
+    planned: WorkerPlan = field(repr=False)
+    peer: int | None
 
     @property
     def secrets(self) -> list[str]:
         return [value for name, value in self.env.items() if looks_secret(name)]
 
 
-def set_up(request: Prepare, on_retry: Callable[[StorageError], None]) -> Setup:
+def set_up(request: Prepare, on_retry: Callable[[StorageError], None], proven: Setup | None = None) -> Setup:
+    """If the standby's setup, `proven`, has the same plan, the result shares its environment and its scratch folder."""
     spec = request.spec
     resolved = Resolved.from_json(spec.resolved, secrets=request.secrets)
     planned = materialize(resolved, request.rank, os.environ if request.node_env is None else request.node_env)
     directory = open_directory(resolved)
-    _require_shared(RunDirectory(directory.store.within(request.storage_seconds, on_retry)), spec)
+    if not request.standby:
+        _require_shared(RunDirectory(directory.store.within(request.storage_seconds, on_retry)), spec)
     cluster = resolved.config.cluster
     if problem := forecast(resolved.config, resolved.mesh, node_memory()).problem:
         raise ConfigError(problem)
+    if proven is not None and proven.planned == planned:
+        return replace(proven, resolved=resolved, spec=spec, directory=directory, peer=request.peer)
     warnings = devices.platform_warnings(cluster, planned)
     cpus = devices.nearby_cpus(planned.env) if cluster.profile.platform == "gpu" else None
     scratch = make_scratch()
@@ -69,6 +75,9 @@ def set_up(request: Prepare, on_retry: Callable[[StorageError], None]) -> Setup:
     except BaseException:
         shutil.rmtree(scratch)
         raise
+    if resolved.config.recovery.compile_cache != "off":
+        # The agent looks for it.
+        (scratch / "compile-cache").touch()
     env |= {SUPERVISOR_SOCKET: str(scratch / "socket"), "GRUG_NODE_ADDRESS": request.address}
     record: dict[str, Any] = planned.to_json() | {"allocator": probed | {"library": preload.library}, "cpus": cpus}
     record["env"] = record["env"] | preload.env
@@ -84,6 +93,8 @@ def set_up(request: Prepare, on_retry: Callable[[StorageError], None]) -> Setup:
         scratch,
         cast(EnvironmentRecord, record),
         (*warnings, *preload.warnings),
+        planned,
+        request.peer,
     )
 
 

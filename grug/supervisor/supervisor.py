@@ -2,6 +2,7 @@
 
 import queue
 import random
+import shutil
 import socket
 import threading
 import traceback
@@ -10,21 +11,28 @@ from functools import partial
 
 from grug.errors import ConfigError, GrugError, LaunchError, StorageError
 from grug.protocol import (
+    EVERY_ATTEMPT,
+    DropSnapshots,
     Envelope,
     Exited,
     Failed,
     Kill,
     Message,
+    Notice,
     PortReserved,
     Prepare,
     Prepared,
     ReservePort,
     Retrying,
+    Standby,
     Start,
+    StoreSnapshot,
 )
 from grug.storage.notices import RetryNotices
 from grug.supervisor.child import Child
-from grug.supervisor.setup import set_up
+from grug.supervisor.services import Services, open_compile_cache
+from grug.supervisor.setup import Setup, set_up
+from grug.supervisor.snapshots import CallPeer, SnapshotKeeper, no_peers
 from grug.supervisor.source import starts_worker
 
 # Above Ray's worker ports and below the ephemeral range, where any outgoing connection could take the port.
@@ -34,10 +42,16 @@ COORDINATOR_PORTS = range(20000, 32000)
 class Supervisor:
     """Handles the launcher's messages for one rank, in order, on a thread of its own. Any thread may call `emit`."""
 
-    def __init__(self, emit: Callable[[Envelope], None]) -> None:
+    def __init__(self, emit: Callable[[Envelope], None], call_peer: CallPeer = no_peers) -> None:
         self._emit = emit
+        self._services = Services(SnapshotKeeper(call_peer))
+        self.copies = self._services.snapshots.copies
         self._inbox: queue.SimpleQueue[Envelope | None] = queue.SimpleQueue()
+        self._setup: Setup | None = None
+        """That of the newest attempt."""
+        self._is_prepared = False
         self._child: Child | None = None
+        self._standby: Child | None = None
         self._reserved: socket.socket | None = None
         self._thread = threading.Thread(target=self._serve, name="grug-supervisor", daemon=True)
         self._thread.start()
@@ -60,6 +74,11 @@ class Supervisor:
                 # The launcher waits for an answer to each request, so even a bug here must give one.
                 reply(Failed("launch", f"the supervisor failed:\n{traceback.format_exc()}"))
         self._end_child()
+        self._end_standby()
+        self._release_port()
+        self._services.snapshots.drop()
+        if self._services.compile_cache is not None:
+            self._services.compile_cache.close()
 
     def _reply(self, attempt: int, rank: int, message: Message) -> None:
         self._emit(Envelope(attempt, rank, message))
@@ -67,21 +86,65 @@ class Supervisor:
     def _dispatch(self, message: Message, reply: Callable[[Message], None]) -> None:
         match message:
             case ReservePort():
-                self._reserved = reserve_port()
+                self._reserved = self._reserved or reserve_port()
                 reply(PortReserved(self._reserved.getsockname()[1]))
+            case Prepare(standby=True):
+                self._prepare_standby(message, reply)
             case Prepare():
-                setup = set_up(message, self._on_retry(reply))
-                self._child = Child(setup, reply)
-                looks = message.rank.rank == 0 and setup.resolved.config.run.command is not None
-                reply(Prepared(setup.record, list(setup.warnings), looks and starts_worker(setup.command, setup.env)))
-            case Start() if self._child is not None:
-                self._release_port()
-                self._child.start()
+                self._prepare(message, reply)
+            case Start() if self._is_prepared:
+                self._start(reply)
             case Kill():
                 if not self._end_child():
                     reply(Exited(None, []))
+            case StoreSnapshot():
+                self._services.snapshots.store(message, self._setup, reply)
+            case DropSnapshots():
+                self._services.snapshots.drop()
             case _ if self._child is not None:
                 self._child.handle(message)
+
+    def _prepare(self, request: Prepare, reply: Callable[[Message], None]) -> None:
+        setup = self._setup = self._set_up(request, reply)
+        self._is_prepared, self._request = True, request
+        if self._services.compile_cache is None:
+            warn = partial(self._warn, request.rank.rank)
+            self._services.compile_cache = open_compile_cache(setup, warn)
+        # It takes a while, and a command that has a standby is known to start a grug.Worker.
+        looks = request.rank.rank == 0 and setup.resolved.config.run.command is not None and self._standby is None
+        reply(Prepared(setup.record, list(setup.warnings), looks and starts_worker(setup.command, setup.env)))
+
+    def _prepare_standby(self, request: Prepare, reply: Callable[[Message], None]) -> None:
+        """Nothing that goes wrong here may harm the attempt that is training."""
+        try:
+            setup = self._set_up(request, reply)
+            self._standby = self._standby or Child(setup, self._services, reply, standby=True)
+        except (GrugError, OSError) as error:
+            reply(Standby(None, str(error)))
+
+    def _set_up(self, request: Prepare, reply: Callable[[Message], None]) -> Setup:
+        """Afterwards there is a standby only if the result is its setup."""
+        proven = self._standby.setup if self._standby is not None and self._standby.is_alive else None
+        setup = set_up(request, self._on_retry(reply), proven)
+        if proven is None or setup.scratch != proven.scratch:
+            self._end_standby()
+        return setup
+
+    def _start(self, reply: Callable[[Message], None]) -> None:
+        assert self._setup is not None
+        self._release_port()
+        self._is_prepared, standby, self._standby = False, self._standby, None
+        if standby is not None:
+            if standby.activate(self._setup, reply):
+                self._child = standby
+                return
+            # It has ended since `Prepare`, and taken its scratch folder with it.
+            standby.end()
+            self._setup = set_up(self._request, self._on_retry(reply))
+        self._child = Child(self._setup, self._services, reply)
+
+    def _warn(self, rank: int, text: str) -> None:
+        self._reply(EVERY_ATTEMPT, rank, Notice(text))
 
     def _on_retry(self, reply: Callable[[Message], None]) -> Callable[[StorageError], None]:
         notices = RetryNotices(lambda text: reply(Retrying(text)))
@@ -96,9 +159,17 @@ class Supervisor:
 
     def _end_child(self) -> bool:
         """End the attempt's child. Returns whether it had started, and so has reported its own exit."""
-        self._release_port()
-        child, self._child = self._child, None
-        return child is not None and child.end()
+        if self._is_prepared and self._standby is None and self._setup is not None:
+            shutil.rmtree(self._setup.scratch, ignore_errors=True)
+        self._is_prepared, child, self._child = False, self._child, None
+        if child is not None:
+            child.end()
+        return child is not None
+
+    def _end_standby(self) -> None:
+        standby, self._standby = self._standby, None
+        if standby is not None:
+            standby.end()
 
     def _release_port(self) -> None:
         if self._reserved is not None:

@@ -1,7 +1,8 @@
 """The Unix socket that a worker's Python processes connect to.
 
 There are two kinds of client. The agent in `grug/process/site` runs in every Python of the worker, and opens a
-connection for each message. A `grug.Worker` sends `Join`, and keeps its connection for the whole attempt.
+connection for each message. A `grug.Worker` sends `Join`, and keeps its connection for the whole attempt. It
+opens another for each block of snapshot memory that it asks for.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import json
 import os
 import socket
 import threading
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -22,20 +24,30 @@ from grug.protocol import (
     AllocatorChanged,
     AllocatorReport,
     AllocatorSettings,
+    CacheUse,
     DecaySettings,
     ExitHandlersRan,
     Failed,
     ForWorker,
     Join,
+    LoadProgram,
     Message,
+    OpenSlot,
+    OpenSnapshot,
     Preempted,
     Proceed,
+    ProgramLookedUp,
     Running,
     Signalled,
+    SlotOpened,
+    StoreProgram,
     Uncaught,
 )
 from grug.supervisor.output import Redactor
+from grug.supervisor.services import Services
 from grug.supervisor.setup import Setup
+from grug.supervisor.slots import NoRoom
+from grug.supervisor.snapshots import PeerError
 
 _DRAIN_SECONDS = 5
 
@@ -43,8 +55,21 @@ _DRAIN_SECONDS = 5
 class WorkerServer:
     """Checks each Python's allocator, and relays messages between a `grug.Worker` and the launcher."""
 
-    def __init__(self, setup: Setup, redactor: Redactor, report: Callable[[Message], None]) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        services: Services,
+        redactor: Redactor,
+        report: Callable[[Message], None],
+        on_waiting: Callable[[int], None],
+    ) -> None:
+        """Make it before the command starts. Connections then wait until `start`, and a `Join` until `admit`."""
         self._setup = setup
+        self._services = services
+        self._on_waiting = on_waiting
+        self._admitted = threading.Event()
+        self._closed = False
+        self._lookups = Counter[bool]()
         self._redactor = redactor
         self._report = report
         self._readers: list[threading.Thread] = []
@@ -62,9 +87,6 @@ class WorkerServer:
         self._held_failure: Failed | None = None
         self._failure_lock = threading.Lock()
         self._decay: DecaySettings = {}
-
-    def listen(self) -> None:
-        """Call this before the command starts. Its connections then wait until `start`."""
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(self._setup.env[SUPERVISOR_SOCKET])
         self._listener.listen(128)
@@ -73,8 +95,19 @@ class WorkerServer:
         self._command_pid = command_pid
         threading.Thread(target=self._keep_accepting, name="grug-server", daemon=True).start()
 
+    def admit(self, setup: Setup) -> None:
+        self._setup = setup
+        self._admitted.set()
+
+    @property
+    def rank_pid(self) -> int:
+        """The process that trains, as far as that is known."""
+        return self.worker_pid or self._verified_pid or self._command_pid
+
     def close(self) -> None:
         """Accept no more connections, and wait until what the open ones have sent is reported."""
+        self._closed = not self._admitted.is_set()
+        self._admitted.set()
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
@@ -145,14 +178,38 @@ class WorkerServer:
             case Join(pid):
                 if self._verify_allocator(pid):
                     self._worker, self.worker_pid = channel, pid
-                    self._report(message)
-                    channel.send(self._setup.spec.to_json())
+                    if not self._admitted.is_set():
+                        self._on_waiting(pid)
+                    self._admitted.wait()
+                    if not self._closed:
+                        self._report(message)
+                        channel.send(self._setup.spec.to_json())
+            case LoadProgram(key):
+                if (cache := self._services.compile_cache) and (entry := cache.load(key)):
+                    channel.send_bytes(entry)
+            case StoreProgram(key, size, seconds):
+                if (entry := channel.read_bytes(size)) and (cache := self._services.compile_cache):
+                    cache.store(key, entry, seconds)
+            case ProgramLookedUp(hit):
+                with self._settings_lock:
+                    self._lookups[hit] += 1
+                    self._report(CacheUse(self._lookups[True], self._lookups[False]))
+            case OpenSlot() | OpenSnapshot():
+                self._open_slot(message, channel)
             case Failed():
                 self._hold_failure(replace(message, message=self._redactor.text(message.message)))
             case ExitHandlersRan():
                 self._release_failure()
             case _:
                 self._report(message)
+
+    def _open_slot(self, request: OpenSlot | OpenSnapshot, channel: Channel) -> None:
+        try:
+            slot = self._services.snapshots.open(request, self._setup)
+        except (NoRoom, PeerError, LookupError, OSError) as error:
+            channel.send(SlotOpened(error=str(error)).to_json())
+        else:
+            channel.send_descriptor(SlotOpened(slot.number).to_json(), slot.descriptor)
 
     def _hold_failure(self, failure: Failed) -> None:
         """The launcher kills the gang when it hears of a failure, so the program's exit handlers get a moment first."""

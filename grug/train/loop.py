@@ -1,4 +1,4 @@
-"""The built-in trainer. It uses only the interface that `grug.Worker` gives to any trainer."""
+"""The built-in trainer. It drives the run only through the interface that `grug.Worker` gives to any trainer."""
 
 import math
 import sys
@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING
 from grug.errors import RunFailed
 from grug.train.batches import Batches
 from grug.train.corpus import open_corpus
+from grug.train.program_cache import compiled_step
 from grug.train.step import Training
 
 if TYPE_CHECKING:
     from grug.worker.worker import Worker
 
 
-def train(worker: "Worker") -> None:
+def train(worker: "Worker", source: str | None = None) -> None:
+    """With `source`, the digest of the code, the step can come from the compile cache without being traced."""
     config = worker.config
     data = config.trainer.data
     training = Training(config, worker.mesh)
@@ -23,8 +25,13 @@ def train(worker: "Worker") -> None:
     ):
         _warn_if_corpus_changed(worker, corpus.fingerprint())
         state = worker.restore_or_init(training.init_state)
+        train_step = None
         for step in worker.steps():
-            state, metrics = training.step(state, batches.take(step))
+            # Inside the first step, so that a compile's errors and its time count as they do under `jit`.
+            train_step = train_step or (
+                compiled_step(training, config, worker.mesh, source) if source else training.step
+            )
+            state, metrics = train_step(state, batches.take(step))
             worker.finish_step(state, tokens=data.batch * data.sequence, **metrics)
             if not math.isfinite(norm := float(metrics["grad_norm"])):
                 raise RunFailed(

@@ -1,6 +1,7 @@
 """A worker's connection to its supervisor, and through it to the launcher."""
 
 import importlib
+import json
 import os
 import socket
 import sys
@@ -10,13 +11,20 @@ from types import ModuleType
 from grug.errors import EXIT_FAILED, LaunchError
 from grug.process import SITE_FOLDER
 from grug.process.channel import Channel
-from grug.protocol import SUPERVISOR_SOCKET, Failed, Join, Message, WorkerSpec
+from grug.protocol import SUPERVISOR_SOCKET, Failed, Join, Message, OpenSlot, OpenSnapshot, SlotOpened, WorkerSpec
+
+
+class NoSlot(Exception):
+    """The supervisor has no memory for a snapshot, or not the snapshot that was asked for."""
 
 
 class Link:
-    """Joins the supervisor, and receives the worker spec. If the supervisor goes away, this process exits."""
+    """Joins the supervisor, and receives the worker spec. If the supervisor goes away, this process exits.
 
-    def __init__(self) -> None:
+    A standby waits here, for the spec of the attempt that it is to be part of.
+    """
+
+    def __init__(self, used_devices: bool = False) -> None:
         path = os.environ.get(SUPERVISOR_SOCKET)
         if not path:
             raise LaunchError("grug.Worker needs a launcher. Start this with: grug run CONFIG -- python SCRIPT")
@@ -24,13 +32,10 @@ class Link:
         site_module("_grug_agent").start()
         self._jemalloc = site_module("_grug_jemalloc").Jemalloc.find()
         self._pid = os.getpid()
-        connection = socket.socket(socket.AF_UNIX)
-        # The program may have called `socket.setdefaulttimeout`.
-        connection.settimeout(None)
-        connection.connect(path)
-        self._channel = Channel(connection)
+        self._path = path
+        self._channel = Channel(self._connect())
         self._handlers: dict[type[Message], Callable[..., None]] = {}
-        self.send(Join(self._pid))
+        self.send(Join(self._pid, used_devices))
         answer = Message.from_json(next(iter(self._channel)))
         if isinstance(answer, Failed):
             self._channel.close()
@@ -47,6 +52,19 @@ class Link:
     def send(self, message: Message) -> None:
         if not self.is_inherited:
             self._channel.send(message.to_json())
+
+    def open_slot(self, request: OpenSlot | OpenSnapshot) -> tuple[int, int]:
+        """The number of a block of the supervisor's memory, and a descriptor of it that the caller must close."""
+        with self._connect() as connection:
+            connection.sendall(json.dumps(request.to_json()).encode() + b"\n")
+            connection.shutdown(socket.SHUT_WR)
+            line, descriptors, *_ = socket.recv_fds(connection, 1 << 16, 1)
+        answer = Message.from_json(json.loads(line)) if line else SlotOpened(error="the supervisor is gone")
+        assert isinstance(answer, SlotOpened)
+        if not descriptors:
+            raise NoSlot(answer.error or "this process has too many open files")
+        os.set_inheritable(descriptors[0], False)
+        return answer.slot, descriptors[0]
 
     def survive_sigterm(self) -> None:
         """The agent reports any SIGTERM that is handled, and the launcher then has the whole gang save and restart."""
@@ -67,6 +85,13 @@ class Link:
     def on(self, kind: type[Message], handler: Callable[..., None]) -> None:
         """Call `handler`, in the link's own thread, with each message of this kind."""
         self._handlers[kind] = handler
+
+    def _connect(self) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        # The program may have called `socket.setdefaulttimeout`.
+        connection.settimeout(None)
+        connection.connect(self._path)
+        return connection
 
     def _listen(self) -> None:
         for data in self._channel:

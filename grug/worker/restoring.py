@@ -1,6 +1,7 @@
-"""This rank's part in restoring a checkpoint."""
+"""This rank's part in restoring a snapshot or a checkpoint."""
 
 import gc
+import os
 import queue
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,16 +13,18 @@ from jax.sharding import Mesh
 from grug.checkpoint import tracked
 from grug.checkpoint.arrays import reader
 from grug.checkpoint.arrays.leaves import FlatTree
-from grug.checkpoint.arrays.manifest import Damaged, read_manifest
+from grug.checkpoint.arrays.manifest import Damaged, Files, ResumeInfo, read_manifest
+from grug.checkpoint.snapshot import Snapshot
 from grug.config.schema import LaunchConfig
-from grug.protocol import Notice, Offer, Retrying, WantCheckpoint
+from grug.protocol import Notice, Offer, OpenSnapshot, Retrying, WantCheckpoint
 from grug.storage import Store, open_store
 from grug.storage.notices import RetryNotices
 from grug.worker.abstract_state import LEAKS, Untraceable, describe, describe_values
 from grug.worker.exchange import exchange
 from grug.worker.initial_state import InitialState
 from grug.worker.leaks import call_watched
-from grug.worker.link import Link
+from grug.worker.link import Link, NoSlot
+from grug.worker.snapshots import Kept
 
 _READS_AT_ONCE = 16
 
@@ -34,58 +37,104 @@ class Restored:
     state: Any
     tracked: dict[str, Any]
     initial: InitialState
+    snapshot: Kept | None
+
+
+@dataclass(frozen=True)
+class _Read:
+    """What one offer gave."""
+
+    state: Any
+    resume: ResumeInfo | None
+    extra: bytes | None
+    snapshot: Kept | None = None
+    from_peer: bool = False
 
 
 def restore(link: Link, init_state: Callable[[], Any], mesh: Mesh, config: LaunchConfig, rank: int) -> Restored:
-    """Restore the checkpoint that the gang agrees on, or return step 0 and a fresh state.
+    """Restore the snapshot or the checkpoint that the gang agrees on, or return step 0 and a fresh state.
 
-    The launcher offers checkpoints, newest first, until every rank has read the same one without finding damage.
+    The launcher offers them, newest first, until every rank has read the same one without finding damage.
     """
     offers: queue.SimpleQueue[Offer] = queue.SimpleQueue()
     link.on(Offer, offers.put)
     link.send(WantCheckpoint())
-    like, traceable, resume, state, extra = None, True, None, None, None
-    while (offer := offers.get()).key is not None:
+    restorer, read = _Restorer(link, init_state, mesh, config, rank), None
+    while (offer := offers.get()).key or offer.snapshot:
         # What the last offer gave is dropped first, so that memory never holds two states.
-        state = None
-        notices = RetryNotices(lambda text: link.send(Retrying(text)))
-        storage = open_store(str(offer.run_dir))
-        if like is None:
-            traceable = _is_traceable(storage.within(config.faults.start_timeout, notices), offer.key)
-            like, traceable = _abstract_state(link, init_state, mesh, rank, traceable)
-        store = storage.within(config.faults.start_timeout, notices)
+        read = None
         try:
-            state = reader.restore(
-                store, offer.key, like, staging_bytes=config.checkpoint.staging_per_process, mesh=mesh
-            )
-            manifest = read_manifest(store, offer.key)
-            resume, saved_ranks = manifest.resume, manifest.world_size
-            extra = reader.read_extra(store, offer.key, rank % saved_ranks) if offer.step else None
-            resized = extra and rank == 0 and saved_ranks != config.cluster.world_size
-            states_differ = resized and not _tracked_states_equal(store, offer.key, saved_ranks)
+            read = restorer.from_memory(offer) if offer.snapshot else restorer.from_storage(offer)
         except Damaged as damage:
             link.send(WantCheckpoint(damage=str(damage)))
-            continue
-        if states_differ:
+        else:
+            link.send(WantCheckpoint(from_peer=read.from_peer))
+    # Otherwise the allocator would keep the pages of the freed read buffers just when compiling needs memory.
+    link.release_freed_memory()
+    # A snapshot that another rank has missed leaves step 0, if there is nothing older.
+    if read is None or restorer.like is None or (read.snapshot and not offer.step):
+        del read
+        state, initial = InitialState.create(init_state)
+        return Restored(offer.step, state, {}, initial, None)
+    initial = InitialState(restorer.like, read.resume.sentinels if read.resume else {}, restorer.traceable)
+    return Restored(offer.step, read.state, tracked.decode(read.extra), initial, read.snapshot)
+
+
+class _Restorer:
+    """Reads offers. Every rank goes through `init_state` once, at the first offer, whatever it finds there."""
+
+    def __init__(self, link: Link, init_state: Callable[[], Any], mesh: Mesh, config: LaunchConfig, rank: int) -> None:
+        self._link, self._init_state, self._mesh, self._config, self._rank = link, init_state, mesh, config, rank
+        self.like: FlatTree | None = None
+        self.traceable = True
+
+    def from_memory(self, offer: Offer) -> _Read:
+        """From this node's memory or, failing that, from the peer's copy."""
+        name, misses = str(offer.snapshot), []
+        for holder in dict.fromkeys([None, offer.holder]):
+            try:
+                slot, descriptor = self._link.open_slot(OpenSnapshot(name, holder))
+                try:
+                    snapshot = Snapshot(descriptor, name, self._rank)
+                finally:
+                    os.close(descriptor)
+                state = reader.restore_snapshot(snapshot, self._like(snapshot, name), self._mesh)
+                resume, extra = read_manifest(snapshot, name).resume, reader.read_extra(snapshot, name, self._rank)
+                return _Read(state, resume, extra, Kept(name, slot), from_peer=holder is not None)
+            except (NoSlot, Damaged) as miss:
+                misses.append(str(miss))
+        self._like(None, name)
+        raise Damaged("; ".join(misses))
+
+    def from_storage(self, offer: Offer) -> _Read:
+        link, config, key = self._link, self._config, str(offer.key)
+        storage, notices = open_store(str(offer.run_dir)), RetryNotices(lambda text: link.send(Retrying(text)))
+        like = self._like(storage.within(config.faults.start_timeout, notices), key)
+        store = storage.within(config.faults.start_timeout, notices)
+        state = reader.restore(store, key, like, staging_bytes=config.checkpoint.staging_per_process, mesh=self._mesh)
+        manifest = read_manifest(store, key)
+        saved_ranks = manifest.world_size
+        extra = reader.read_extra(store, key, self._rank % saved_ranks) if offer.step else None
+        resized = extra and self._rank == 0 and saved_ranks != config.cluster.world_size
+        if resized and not _tracked_states_equal(store, key, saved_ranks):
             link.send(
                 Notice(
                     f"worker.track saved differing states of {saved_ranks} ranks, and this run has "
                     f"{config.cluster.world_size}. Rank r gets that of rank r % {saved_ranks}."
                 )
             )
-        link.send(WantCheckpoint())
-    # Otherwise the allocator would keep the pages of the freed read buffers just when compiling needs memory.
-    link.release_freed_memory()
-    if like is None:
-        state, initial = InitialState.create(init_state)
-    else:
-        initial = InitialState(like, resume.sentinels if resume else {}, traceable)
-    return Restored(offer.step, state, tracked.decode(extra), initial)
+        return _Read(state, manifest.resume, extra)
+
+    def _like(self, files: Files | None, key: str) -> FlatTree:
+        if self.like is None:
+            traceable = files is None or _is_traceable(files, key)
+            self.like, self.traceable = _abstract_state(self._link, self._init_state, self._mesh, self._rank, traceable)
+        return self.like
 
 
-def _is_traceable(store: Store, key: str) -> bool:
+def _is_traceable(files: Files, key: str) -> bool:
     try:
-        resume = read_manifest(store, key).resume
+        resume = read_manifest(files, key).resume
     except Damaged:
         # The restore reports it, once this rank has been through `init_state` with the others.
         return True

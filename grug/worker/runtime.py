@@ -22,6 +22,13 @@ from grug.worker.compiler_settings import follow_rank_0
 _JAX_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
+def has_started() -> bool:
+    """Whether the program has joined a gang or opened a device by itself."""
+    from jax._src import xla_bridge
+
+    return jax.distributed.is_initialized() or xla_bridge.backends_are_initialized()
+
+
 def join_gang(cluster: ClusterConfig, rank: int) -> None:
     if cluster.world_size > 1 and not jax.distributed.is_initialized():
         coordinator = os.environ["GRUG_COORDINATOR"]

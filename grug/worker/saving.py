@@ -3,18 +3,23 @@
 import os
 import threading
 import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from grug.checkpoint.arrays.manifest import Receipt, ResumeInfo
 from grug.checkpoint.arrays.writer import Writer
 from grug.checkpoint.catalog import Checkpoint
+from grug.checkpoint.snapshot import Snapshot
 from grug.config.schema import LaunchConfig
 from grug.hostmem.process import measure
 from grug.protocol import Busy, Retrying, SaveEnded, SaveStarted, ShareSaved
-from grug.storage import open_store
+from grug.storage import Store, open_store
 from grug.storage.notices import RetryNotices
 from grug.worker.link import Link
 from grug.worker.sentinels import diverged_in_save
+from grug.worker.snapshots import Snapshotter
 
 # A low estimate of how fast new pages can be touched. In a virtual machine each page faults in the host too.
 _TOUCHED_BYTES_PER_SECOND = 256 << 20
@@ -23,8 +28,9 @@ _TOUCHED_BYTES_PER_SECOND = 256 << 20
 class Saver:
     """Writes this rank's share of each checkpoint in the background, one save at a time. The launcher commits it."""
 
-    def __init__(self, link: Link, config: LaunchConfig, rank: int) -> None:
+    def __init__(self, link: Link, config: LaunchConfig, rank: int, snapshotter: Snapshotter) -> None:
         self._link = link
+        self._snapshotter = snapshotter
         self._store = open_store(link.spec.run_dir)
         self._timeout = config.faults.save_timeout
         self._writer = Writer(
@@ -41,8 +47,11 @@ class Saver:
         self._idle.set()
         link.on(SaveEnded, lambda _: self._idle.set())
 
-    def save(self, step: int, state: Any, extra: bytes | None, resume: ResumeInfo | None) -> None:
-        """Return once `state` is off the device. An earlier save ends first, so that two never share memory."""
+    def save(self, step: int, state: Any, extra: bytes | None, resume: ResumeInfo | None, *, snapshot: bool) -> None:
+        """Return once `state` is off the device. An earlier save ends first, so that two never share memory.
+
+        With `snapshot` it takes one, and stores that instead of a second copy.
+        """
         began = time.monotonic()
         self._link.send(Busy("save", step=step))
         self.wait_quietly()
@@ -74,13 +83,34 @@ class Saver:
         key = Checkpoint(step, spec.attempt, spec.run_id).key
         store = self._store.within(self._timeout, RetryNotices(lambda text: self._link.send(Retrying(text))))
         try:
-            self._writer.save(key, state, extra=extra, on_done=on_written, store=store, resume=resume)
+            on_checked = partial(self._store_snapshot, store, key, on_written)
+            if not (snapshot and resume and self._snapshotter.take(step, state, extra, resume, on_checked)):
+                self._writer.save(key, state, extra=extra, on_done=on_written, store=store, resume=resume)
         except BaseException as error:
             record(error=str(error) or repr(error))
             raise
         finally:
             record(blocked_seconds=time.monotonic() - began)
             self._link.send(Busy("save", ended=True))
+
+    def _store_snapshot(
+        self,
+        store: Store,
+        key: str,
+        on_written: Callable[[Receipt | Exception], None],
+        checked: tuple[Snapshot, Receipt] | Exception,
+    ) -> None:
+        def write() -> None:
+            try:
+                if isinstance(checked, Exception):
+                    raise checked
+                result: Receipt | Exception = replace(checked[1], bytes=checked[0].store(store, key, verify=False))
+            except Exception as error:
+                result = error
+            self._snapshotter.unpin()
+            on_written(result)
+
+        threading.Thread(target=write, name="grug-save").start()
 
     def check(self, state: Any, resume: ResumeInfo | None) -> None:
         """Raise a ConfigError for any leaf that a save would refuse."""

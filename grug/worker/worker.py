@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from grug.checkpoint.arrays.manifest import ResumeInfo
-from grug.checkpoint.cadence import is_due, steps_until_due
+from grug.checkpoint.cadence import is_due, passes_multiple, steps_until_due
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
 from grug.config.serialization import plain, with_section
@@ -28,6 +28,7 @@ from grug.worker.config import worker_config
 from grug.worker.initial_state import InitialState
 from grug.worker.link import Link
 from grug.worker.saving import Saver
+from grug.worker.snapshots import Snapshotter
 from grug.worker.step_barrier import StepBarrier
 from grug.worker.tracks import Track, Tracks
 from grug.worker.weak_state import WeakState
@@ -56,7 +57,9 @@ class Worker:
                 Resolved.from_json(link.spec.resolved).mesh, jax.devices(), self.config.cluster.slices
             )
         self.mesh = mesh if isinstance(mesh, Mesh) else mesh()
-        self._saver = Saver(link, self.config, self.rank)
+        self._snapshotter = Snapshotter(link, self.rank, self.world_size)
+        self._snapshot_every = self.config.recovery.snapshot_every_steps
+        self._saver = Saver(link, self.config, self.rank, self._snapshotter)
         self._barrier = StepBarrier(link)
         self._tracks = Tracks(link)
         self._initial: InitialState | None = None
@@ -76,12 +79,12 @@ class Worker:
 
     @classmethod
     def start(cls, *, mesh: Mesh | Callable[[], Mesh] | None = None, schema: type[LaunchConfig] | None = None) -> Self:
-        """Join the gang. Call it before anything that uses a device.
+        """Join the gang. Call it before anything that uses a device. With `recovery.standby`, it may wait for hours.
 
         `mesh` replaces the config's. It may be a function, which is called once the gang's devices are known.
         `schema` is the class of `worker.config`, by default the one that the run was launched with.
         """
-        link = Link()
+        link = Link(runtime.has_started())
         try:
             return cls(link, mesh, schema)
         except BaseException as error:
@@ -99,6 +102,7 @@ class Worker:
         try:
             self._save_if_left_early()
             self._saver.wait()
+            self._snapshotter.wait_until_checked()
         except BaseException as failure:
             self._abort(failure)
         gc.unfreeze()
@@ -139,6 +143,7 @@ class Worker:
         self._restored = True
         restored = restoring.restore(self._link, init_state, self.mesh, self.config, self.rank)
         self._finished_step, self._initial = restored.step, restored.initial
+        self._snapshotter.kept = restored.snapshot
         self._barrier.start_from(restored.step)
         self._link.send(Ready())
         if restored.step:
@@ -209,18 +214,39 @@ class Worker:
         requests = self._barrier.pass_step(step)
         for request in requests:
             if request.cadence is not None:
-                self.config = with_section(self.config, "checkpoint", request.cadence)
-                in_effect = {key: plain(getattr(self.config.checkpoint, key)) for key in request.cadence}
-                self._link.send(Cadence(cast(CadenceSettings, in_effect)))
+                self._change_cadence(request.cadence)
         policy = self.config.checkpoint
         at_end = step == self._last_step and policy.at_end
         if any(request.save for request in requests) or at_end or is_due(previous, step, policy):
             self._save(step, state)
-        self._saver.expect(self._seconds_until_save(step, now - began), now - began)
+        elif self._snapshot_every and step < self._last_step:
+            self._snapshot_if_due(previous, step, state)
+        # A save that is made from a snapshot needs no buffers.
+        until_save = math.inf if self._snapshot_every else self._seconds_until_save(step, now - began)
+        self._saver.expect(until_save, now - began)
         self._weak_state = WeakState(state)
         if (every := self.config.run.gc_every_steps) and step % every == 0:
             gc.collect()
         return step < self._last_step and any(request.then_stop for request in requests)
+
+    def _change_cadence(self, cadence: CadenceSettings) -> None:
+        self.config = with_section(self.config, "checkpoint", cadence)
+        in_effect = {key: plain(value) for key, value in vars(self.config.checkpoint).items() if key in cadence}
+        if "snapshot_every_steps" in cadence:
+            self.config = with_section(self.config, "recovery", cadence)
+            in_effect["snapshot_every_steps"] = self._snapshot_every = cadence["snapshot_every_steps"]
+            if self._snapshot_every is None:
+                self._snapshotter.release()
+        self._link.send(Cadence(cast(CadenceSettings, in_effect)))
+
+    def _snapshot_if_due(self, previous: int, step: int, state: Any) -> None:
+        due, is_first = passes_multiple(previous, step, self._snapshot_every), self._weak_state is None
+        # A loop that restores nothing has no use for a snapshot.
+        if (due or is_first) and (resume := self._resume_info(state)):
+            if due:
+                self._snapshotter.take(step, state, self._tracks.encode(), resume)
+            else:
+                self._snapshotter.prepare(state, resume)
 
     def _check_first_step(self, state: Any) -> None:
         """Find what could not be saved or restored now, and not hours later at the first save or restart."""
@@ -261,7 +287,8 @@ class Worker:
         self._saver.wait()
 
     def _save(self, step: int, state: Any) -> None:
-        self._saver.save(step, state, self._tracks.encode(), self._resume_info(state))
+        extra, resume = self._tracks.encode(), self._resume_info(state)
+        self._saver.save(step, state, extra, resume, snapshot=self._snapshot_every is not None)
 
     def _abort(self, error: BaseException) -> NoReturn:
         abort(self._link, error, self._current_step, self._saver.wait_quietly)

@@ -11,9 +11,12 @@ import ray
 from grug.backends.ray.payload import PAD_VARIABLE
 from grug.protocol import Envelope
 from grug.supervisor import Supervisor
+from grug.supervisor.slots import NoRoom
+from grug.supervisor.snapshots import PeerError
 
 _BATCH_SECONDS = 0.25
 _IDLE_SECONDS = 10
+_PEER_SECONDS = 60
 _SET_BY_RAY = (
     *("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"),
     *("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES", "TPU_CHIPS_PER_HOST_BOUNDS", "TPU_HOST_BOUNDS"),
@@ -31,7 +34,8 @@ class SupervisorActor:
         self._outbox: list[Envelope] = []
         self._urgent = False
         self._changed = threading.Condition()
-        self._supervisor = Supervisor(self._emit)
+        self._peers: dict[int, Any] = {}
+        self._supervisor = Supervisor(self._emit, self._call_peer)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -41,7 +45,9 @@ class SupervisorActor:
             "gpus": self._gpus,
         }
 
-    def deliver(self, batch: list[list[Any]]) -> None:
+    def deliver(self, batch: list[list[Any]], peers: dict[int, Any]) -> None:
+        """`peers` has the actors of the ranks that these messages name."""
+        self._peers |= peers
         for data in batch:
             self._supervisor.deliver(Envelope.from_json(data))
 
@@ -52,6 +58,22 @@ class SupervisorActor:
             self._changed.wait_for(lambda: self._urgent, _BATCH_SECONDS)
             batch, self._outbox, self._urgent = self._outbox, [], False
         return [envelope.to_json() for envelope in batch]
+
+    def copies(self, method: str, *arguments: Any) -> tuple[Any, str | None]:
+        """For another actor, whose snapshots this one keeps copies of. Gives a result or an error."""
+        try:
+            return getattr(self._supervisor.copies, method)(*arguments), None
+        except (PeerError, NoRoom, OSError) as error:
+            return None, str(error)
+
+    def _call_peer(self, rank: int, method: str, *arguments: Any) -> Any:
+        try:
+            result, error = ray.get(self._peers[rank].copies.remote(method, *arguments), timeout=_PEER_SECONDS)
+        except ray.exceptions.RayError as failure:
+            raise PeerError(type(failure).__name__) from None
+        if error is not None:
+            raise PeerError(error)
+        return result
 
     def _emit(self, envelope: Envelope) -> None:
         with self._changed:

@@ -11,6 +11,7 @@ ACCELERATOR_LABEL = "ray.io/accelerator-type"
 DOMAIN_LABELS = ("ray.io/gpu-domain", "nvidia.com/gpu.clique")
 POD_TYPE_LABEL = "ray.io/tpu-pod-type"
 TOPOLOGY_LABEL = "ray.io/tpu-topology"
+SLICE_LABEL = "ray.io/tpu-slice-name"
 
 Resources = Mapping[str, float]
 
@@ -71,6 +72,10 @@ def _amounts(resources: Resources) -> str:
 
 def domain_of(labels: Mapping[str, str]) -> tuple[str, str] | None:
     return next(((key, labels[key]) for key in DOMAIN_LABELS if key in labels), None)
+
+
+def failure_domain(labels: Mapping[str, str]) -> str:
+    return next((labels[key] for key in (*DOMAIN_LABELS, SLICE_LABEL) if key in labels), "")
 
 
 def selectors(cluster: ClusterConfig, group_nodes: int, nodes: Sequence[Node]) -> list[dict[str, str]]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +23,12 @@ _TRIES = 3
 _POLL_SECONDS = 2.0
 # An autoscaler that is going to add nodes has asked for them within this time.
 _AUTOSCALER_SECONDS = 20.0
+# Ray gives a dead node's bundle to a free node within this time.
+_REPAIR_SECONDS = 5.0
+_REPAIR_POLL_SECONDS = 0.5
+# Two are the driver's. The rest are for a peer that sends its snapshot, and one that fetches its own.
+_CALLS_AT_ONCE = 8
+_ACTOR: Any = ray.remote(SupervisorActor)
 
 Selectors = list[dict[str, str]]
 """For each bundle, the labels that its node must have."""
@@ -33,6 +39,8 @@ class Placement:
     """The nodes that the gang holds and its actors on them, until `release` is called."""
 
     release: Callable[[], None]
+    group: PlacementGroup
+    """It has a bundle for each node."""
     actors: list[Any]
     """By rank."""
     nodes: list[NodeInfo]
@@ -80,43 +88,68 @@ def place(resolved: Resolved, timeout: PlacementTimeout) -> Placement:
     return _place_once(resolved, timeout)
 
 
+def repair(resolved: Resolved, placement: Placement, lost: Set[int]) -> Placement | None:
+    """The placement with new supervisors for the `lost` ranks, or None if no node is free for them now.
+
+    Ray itself moves a dead node's bundle to another node that has the same labels, and leaves the others in place.
+    """
+    for rank in lost:
+        ray.kill(placement.actors[rank])
+    actors = [
+        _start_actor(resolved.config.cluster, placement.group, rank) if rank in lost else actor
+        for rank, actor in enumerate(placement.actors)
+    ]
+    began, starting = time.monotonic(), [actors[rank].describe.remote() for rank in lost]
+    with contextlib.suppress(ray.exceptions.RayError):
+        while ray.wait(starting, num_returns=len(starting), timeout=_REPAIR_POLL_SECONDS)[1]:
+            has_nodes = placement_group_table(placement.group)["state"] == "CREATED"
+            if time.monotonic() - began > (resolved.config.faults.start_timeout if has_nodes else _REPAIR_SECONDS):
+                return None
+        return _describe(resolved, placement.release, placement.group, actors)
+    return None
+
+
 def _place_once(resolved: Resolved, timeout: PlacementTimeout) -> Placement:
     cluster = resolved.config.cluster
     bundle, group_nodes = fitting.bundle_for(cluster), nodes_per_expert_group(cluster, resolved.mesh)
     in_slices = "TPU" in bundle and cluster.nodes > cluster.slices
     groups = _reserve_slices(cluster, timeout) if in_slices else _reserve_nodes(cluster, group_nodes, timeout)
-    group = groups[0]
 
     def release() -> None:
         for each in groups:
             remove_placement_group(each)
 
-    per_node = cluster.ranks_per_node
-    actor_class: Any = ray.remote(SupervisorActor)
-    options = {
-        "num_cpus": 1,
-        "num_gpus": bundle.get("GPU", 0) // per_node,
-        "resources": {"TPU": bundle["TPU"]} if "TPU" in bundle else {},
-        "max_concurrency": 2,
-    }
-    actors = [
-        actor_class.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, node), **options).remote()
-        for node in range(cluster.nodes)
-        for _ in range(per_node)
-    ]
+    actors = [_start_actor(cluster, groups[0], rank) for rank in range(cluster.world_size)]
     try:
-        described = ray.get([actor.describe.remote() for actor in actors], timeout=resolved.config.faults.start_timeout)
+        return _describe(resolved, release, groups[0], actors)
     except ray.exceptions.RayError:
         release()
         raise
-    nodes = []
-    for first in range(0, len(actors), per_node):
-        # Ray hands a node's GPUs to its actors in any order. Local ranks get them in the order of their ids.
-        gpus = [gpu for each in described[first : first + per_node] for gpu in each["gpus"]]
-        gpus.sort(key=lambda gpu: (len(gpu), gpu))
-        nodes.append(NodeInfo(**described[first] | {"gpus": tuple(gpus)}))
+
+
+def _start_actor(cluster: ClusterConfig, group: PlacementGroup, rank: int) -> Any:
+    bundle, per_node = fitting.bundle_for(cluster), cluster.ranks_per_node
+    return _ACTOR.options(
+        scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank // per_node),
+        num_cpus=1,
+        num_gpus=bundle.get("GPU", 0) // per_node,
+        resources={"TPU": bundle["TPU"]} if "TPU" in bundle else {},
+        max_concurrency=_CALLS_AT_ONCE,
+    ).remote()
+
+
+def _describe(resolved: Resolved, release: Callable[[], None], group: PlacementGroup, actors: list[Any]) -> Placement:
+    cluster, nodes = resolved.config.cluster, []
+    described = ray.get([actor.describe.remote() for actor in actors], timeout=resolved.config.faults.start_timeout)
     labels = {node["NodeID"]: node["Labels"] for node in ray.nodes()}
-    return Placement(release, actors, nodes, fitting.misfits(cluster, group_nodes, [labels[n.id] for n in nodes]))
+    for first in range(0, len(actors), cluster.ranks_per_node):
+        # Ray hands a node's GPUs to its actors in any order. Local ranks get them in the order of their ids.
+        gpus = [gpu for each in described[first : first + cluster.ranks_per_node] for gpu in each["gpus"]]
+        gpus.sort(key=lambda gpu: (len(gpu), gpu))
+        domain = fitting.failure_domain(labels[described[first]["id"]])
+        nodes.append(NodeInfo(**described[first] | {"gpus": tuple(gpus), "domain": domain}))
+    misfits = fitting.misfits(cluster, nodes_per_expert_group(cluster, resolved.mesh), [labels[n.id] for n in nodes])
+    return Placement(release, group, actors, nodes, misfits)
 
 
 def _reserve_nodes(cluster: ClusterConfig, group_nodes: int, timeout: PlacementTimeout) -> list[PlacementGroup]:

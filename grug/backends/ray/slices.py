@@ -3,11 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from grug.backends.ray.fitting import POD_TYPE_LABEL, TOPOLOGY_LABEL, Node, large_enough
+from grug.backends.ray.fitting import POD_TYPE_LABEL, SLICE_LABEL, TOPOLOGY_LABEL, Node, large_enough
 from grug.config.hardware import chips
 from grug.config.sections.cluster import ClusterConfig
 
-_NAME_LABEL = "ray.io/tpu-slice-name"
 _WORKER_LABEL = "ray.io/tpu-worker-id"
 
 
@@ -25,19 +24,19 @@ def head_bundle(cluster: ClusterConfig) -> dict[str, float]:
 def head_selector(cluster: ClusterConfig, nodes: Sequence[Node]) -> dict[str, str]:
     """Any slice of the right shape, including one that is yet to come, but none that is known to lack a host."""
     selector = {POD_TYPE_LABEL: _pod_type(cluster), TOPOLOGY_LABEL: str(cluster.topology), _WORKER_LABEL: "0"}
-    known = {node.labels.get(_NAME_LABEL, "") for node in nodes if selector.items() <= node.labels.items()}
+    known = {node.labels.get(SLICE_LABEL, "") for node in nodes if selector.items() <= node.labels.items()}
     if broken := sorted(known - _whole(cluster, nodes) - {""}):
-        selector[_NAME_LABEL] = f"!in({','.join(broken)})"
+        selector[SLICE_LABEL] = f"!in({','.join(broken)})"
     return selector
 
 
 def host_selectors(cluster: ClusterConfig, heads: Sequence[str], nodes: Sequence[Node]) -> list[dict[str, str]] | None:
     """By rank, the hosts of the slices whose first hosts have these node ids. None if one of them is not whole."""
-    name_of = {node.id: node.labels.get(_NAME_LABEL, "") for node in nodes}
+    name_of = {node.id: node.labels.get(SLICE_LABEL, "") for node in nodes}
     names = [name_of.get(head, "") for head in heads]
     if not set(names) <= _whole(cluster, nodes):
         return None
-    return [{_NAME_LABEL: name, _WORKER_LABEL: worker} for name in names for worker in _worker_ids(cluster)]
+    return [{SLICE_LABEL: name, _WORKER_LABEL: worker} for name in names for worker in _worker_ids(cluster)]
 
 
 def _worker_ids(cluster: ClusterConfig) -> list[str]:
@@ -47,5 +46,5 @@ def _worker_ids(cluster: ClusterConfig) -> list[str]:
 def _whole(cluster: ClusterConfig, nodes: Sequence[Node]) -> set[str]:
     workers = defaultdict(set)
     for node in large_enough(cluster, nodes):
-        workers[node.labels.get(_NAME_LABEL, "")].add(node.labels.get(_WORKER_LABEL))
+        workers[node.labels.get(SLICE_LABEL, "")].add(node.labels.get(_WORKER_LABEL))
     return {name for name, ids in workers.items() if name and ids.issuperset(_worker_ids(cluster))}

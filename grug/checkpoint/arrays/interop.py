@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from grug.checkpoint.arrays.manifest import Leaf
+from grug.checkpoint.arrays.manifest import MANIFEST, Leaf, Manifest, ResumeInfo, checksum, encode_manifest
 
 _SEQUENCE_KEY, _DICT_KEY = 1, 2
 
@@ -30,7 +30,15 @@ def empty_type(node: Any) -> str | None:
     return "Dict" if isinstance(node, dict) else "List"
 
 
-def interop_files(entries: Sequence[Entry]) -> dict[str, bytes]:
+def describing_files(entries: Sequence[Entry], world_size: int, resume: ResumeInfo | None) -> dict[str, bytes]:
+    """These files, and the manifest that has their checksums."""
+    files = _interop_files(entries)
+    leaves = tuple(entry.value for entry in entries if isinstance(entry.value, Leaf))
+    sums = {name: checksum(data) for name, data in files.items()}
+    return files | {MANIFEST: encode_manifest(Manifest(world_size, leaves, sums, resume))}
+
+
+def _interop_files(entries: Sequence[Entry]) -> dict[str, bytes]:
     leaves = [entry.value for entry in entries if isinstance(entry.value, Leaf)]
     documents: dict[str, Any] = {f"{leaf.folder}/zarr.json": _zarr_array(leaf) for leaf in leaves}
     documents["_METADATA"] = {

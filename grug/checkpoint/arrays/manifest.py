@@ -3,13 +3,12 @@
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from fastcrc import crc32
 
 from grug.checkpoint.arrays.grid import Box, Shape, cell_number
 from grug.errors import ConfigError, GrugError
-from grug.storage import Store
 
 FORMAT = 1
 MANIFEST = "_grug/manifest.json"
@@ -21,6 +20,14 @@ ArrayType = tuple[str, Shape]
 # How many elements of a leaf may be `nan`, `inf` or `-inf`. None allows any number.
 Limits = dict[str, int | None]
 Aliases = tuple[tuple[str, ...], ...]
+
+
+class Files(Protocol):
+    """Where a checkpoint's records are read from: a store, or a snapshot."""
+
+    def read(self, key: str) -> bytes | None: ...
+
+    def path(self, key: str) -> str: ...
 
 
 class Damaged(GrugError):
@@ -107,7 +114,7 @@ def extra_file(rank: int) -> str:
     return f"_grug/extra/{rank}"
 
 
-def damaged(store: Store, key: str, file: str, fault: str) -> Damaged:
+def damaged(store: Files, key: str, file: str, fault: str) -> Damaged:
     return Damaged(f"{store.path(f'{key}/{file}')} {fault}. Put back a copy of it, or use another checkpoint.")
 
 
@@ -116,7 +123,7 @@ def seal(content: Any) -> bytes:
     return _envelope(json.dumps(content, separators=(",", ":")).encode())
 
 
-def read_sealed(store: Store, key: str, file: str) -> Any:
+def read_sealed(store: Files, key: str, file: str) -> Any:
     data = read_required(store, key, file)
     content = data[len(_envelope(b"")) - 2 : -2]
     if data != _envelope(content):
@@ -124,7 +131,7 @@ def read_sealed(store: Store, key: str, file: str) -> Any:
     return json.loads(content)
 
 
-def read_required(store: Store, key: str, file: str) -> bytes:
+def read_required(store: Files, key: str, file: str) -> bytes:
     data = store.read(f"{key}/{file}")
     if data is None:
         raise damaged(store, key, file, "is missing")
@@ -141,7 +148,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
     return seal(content)
 
 
-def read_manifest(store: Store, key: str) -> Manifest:
+def read_manifest(store: Files, key: str) -> Manifest:
     content = read_sealed(store, key, MANIFEST)
     if "format" not in content:
         raise damaged(store, key, MANIFEST, "holds another file's content")
@@ -164,7 +171,7 @@ def encode_extra(extra: bytes | None) -> bytes:
     return body + checksum(body).to_bytes(CHECKSUM_BYTES, "little")
 
 
-def read_extra(store: Store, key: str, rank: int) -> bytes | None:
+def read_extra(store: Files, key: str, rank: int) -> bytes | None:
     """The opaque state that a rank saved. None if it gave none, or if the save had fewer ranks."""
     if rank >= read_manifest(store, key).world_size:
         return None

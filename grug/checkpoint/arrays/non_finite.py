@@ -10,7 +10,7 @@ import numpy as np
 
 from grug.checkpoint.arrays import transfer
 from grug.checkpoint.arrays.grid import Box
-from grug.checkpoint.arrays.manifest import Leaf, Limits
+from grug.checkpoint.arrays.manifest import Leaf, Limits, checksum
 
 _RUN_BYTES = 8 << 20
 
@@ -24,6 +24,17 @@ def count_block(block: np.ndarray) -> Counter[str]:
         block = block.astype(np.float32)
     found = {"nan": np.isnan(block), "inf": block == np.inf, "-inf": block == -np.inf}
     return +Counter({kind: int(np.count_nonzero(where)) for kind, where in found.items()})
+
+
+def scan(leaf: Leaf, part: np.ndarray, crc: int = 0) -> tuple[int, Counter[str]]:
+    """The checksum of a contiguous part of a leaf, and its counts, from one pass over memory."""
+    counts = Counter[str]()
+    for block in transfer.blocks(part):
+        # The checksum goes first, since it is the quicker of the two at bringing a block into the cache.
+        crc = checksum(transfer.as_bytes(block), crc)
+        if leaf.kind != "python" and not transfer.is_finite(block):
+            counts += count_block(block)
+    return crc, counts
 
 
 def count_own(leaves: Mapping[str, Any]) -> dict[str, Counter[str]]:

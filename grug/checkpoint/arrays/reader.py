@@ -1,5 +1,6 @@
 """Restore a pytree onto any mesh. Each process reads what its own devices hold, and nothing is communicated."""
 
+import contextlib
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -18,12 +19,13 @@ from grug.checkpoint.arrays import transfer
 from grug.checkpoint.arrays.aliases import tie
 from grug.checkpoint.arrays.grid import Box
 from grug.checkpoint.arrays.leaves import FlatTree, Wanted, array_type, canonical, from_text
-from grug.checkpoint.arrays.loading import Loader
-from grug.checkpoint.arrays.manifest import Leaf, read_extra, read_manifest
+from grug.checkpoint.arrays.loading import Loader, view_of
+from grug.checkpoint.arrays.manifest import Leaf, Manifest, read_extra, read_manifest
 from grug.checkpoint.arrays.matching import logical_type, require_fit
+from grug.checkpoint.snapshot import Snapshot
 from grug.storage import Store
 
-__all__ = ["read_extra", "restore"]
+__all__ = ["read_extra", "restore", "restore_snapshot"]
 
 _READ_THREADS = 8
 # The window is how much may be read ahead into host buffers. This much keeps every thread busy.
@@ -42,9 +44,46 @@ def restore(store: Store, key: str, like: Any, *, staging_bytes: int, mesh: Mesh
     manifest = read_manifest(store, key)
     like = like if isinstance(like, FlatTree) else FlatTree.of(like)
     require_fit(store.path(key), manifest, like)
-    wanted, saved = like.arrays, {leaf.path: leaf for leaf in manifest.leaves}
+    loader, targets = Loader(store, key), _targets(manifest, like, mesh)
+    pool = ThreadPoolExecutor(_READ_THREADS, "grug-read")
+    try:
+        files = list(manifest.files.items())[jax.process_index() :: jax.process_count()]
+        checks = [pool.submit(loader.check_file, name, crc) for name, crc in files]
+        with _on_single_devices():
+            _load(targets, loader, pool, min(staging_bytes, _window(targets)))
+            for check in checks:
+                check.result()
+        return _assemble(manifest, like, targets)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
-    loader = Loader(store, key)
+
+def restore_snapshot(snapshot: Snapshot, like: FlatTree, mesh: Mesh | None) -> Any:
+    """As `restore`, but split as it was when the snapshot was taken, since that has only this process's shards."""
+    manifest = read_manifest(snapshot, snapshot.index.name)
+    require_fit("in memory", manifest, like)
+    targets = _targets(manifest, like, mesh, keep_layout=True)
+
+    def fill(target: _Target) -> None:
+        with _on_single_devices():
+            for shard in target.shards:
+                target.place_borrowed(view_of(snapshot, target.leaf, shard), shard)
+
+    # Most of the time goes on page faults in the new arrays, which threads take side by side.
+    with ThreadPoolExecutor(transfer.COPY_THREADS, "grug-read") as pool:
+        list(pool.map(fill, sorted(targets, key=lambda target: -target.own_bytes)))
+    return _assemble(manifest, like, targets)
+
+
+@contextlib.contextmanager
+def _on_single_devices() -> Iterator[None]:
+    # Under a caller's ambient mesh, jit refuses to work on one device.
+    with jax.transfer_guard("allow"), jax.set_mesh(None):
+        yield
+
+
+def _targets(manifest: Manifest, like: FlatTree, mesh: Mesh | None, keep_layout: bool = False) -> "list[_Target]":
+    wanted, saved = like.arrays, {leaf.path: leaf for leaf in manifest.leaves}
     given = {name: getattr(value, "sharding", None) for name, value in wanted.items()}
     if mesh is not None:
         # A trainer that builds a mesh of its own has used it for the leaves that it did shard.
@@ -54,24 +93,22 @@ def restore(store: Store, key: str, like: Any, *, staging_bytes: int, mesh: Mesh
         # A sharding is stated for a shape, which the steps may have changed.
         stated = given[name] if array_type(value)[1] == logical_type(saved[name])[0] else None
         sharding = stated or _as_saved(saved[name], mesh)
+        if keep_layout and isinstance(stated, NamedSharding) and (saved_as := _as_saved(saved[name], stated.mesh)):
+            saved_as = saved_as.with_memory_kind(stated.memory_kind) if stated.memory_kind else saved_as
+            sharding = stated if saved_as.is_equivalent_to(stated, len(value.shape)) else saved_as
         if isinstance(value, Wanted) and value.in_host_memory:
             sharding = (sharding or SingleDeviceSharding(jax.local_devices()[0])).with_memory_kind("pinned_host")
         targets.append(_Target(saved[name], sharding))
-    pool = ThreadPoolExecutor(_READ_THREADS, "grug-read")
-    try:
-        files = list(manifest.files.items())[jax.process_index() :: jax.process_count()]
-        checks = [pool.submit(loader.check_file, name, crc) for name, crc in files]
-        # Under a caller's ambient mesh, jit refuses to work on one device.
-        with jax.transfer_guard("allow"), jax.set_mesh(None):
-            _load(targets, loader, pool, min(staging_bytes, _window(targets)))
-            for check in checks:
-                check.result()
-            values = {name: from_text(manifest.text(name), value) for name, value in like.others.items()}
-            values |= {each.leaf.path: _as_member(each.value(), wanted[each.leaf.path]) for each in targets}
-        tree = like.structure.unflatten(values[name] for name, _ in like.leaves)
-        return tie(tree, manifest.resume.aliases if manifest.resume else ())
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return targets
+
+
+def _assemble(manifest: Manifest, like: FlatTree, targets: "list[_Target]") -> Any:
+    wanted = like.arrays
+    with _on_single_devices():
+        values = {name: from_text(manifest.text(name), value) for name, value in like.others.items()}
+        values |= {each.leaf.path: _as_member(each.value(), wanted[each.leaf.path]) for each in targets}
+    tree = like.structure.unflatten(values[name] for name, _ in like.leaves)
+    return tie(tree, manifest.resume.aliases if manifest.resume else ())
 
 
 def _as_member(value: Any, like: Any) -> Any:
@@ -79,7 +116,7 @@ def _as_member(value: Any, like: Any) -> Any:
     return type(like)(value) if isinstance(like, Enum) and isinstance(value, int | float) else value
 
 
-def _as_saved(leaf: Leaf, mesh: Mesh | None) -> Sharding | None:
+def _as_saved(leaf: Leaf, mesh: Any) -> Sharding | None:
     """A dimension whose axes this mesh lacks, or that they no longer divide, is left whole."""
     if mesh is None or leaf.axes is None:
         return None
@@ -109,6 +146,10 @@ class _Target:
             self._devices.setdefault(box, []).append(device)
 
     @property
+    def shards(self) -> list[Box]:
+        return list(self._devices)
+
+    @property
     def shard_bytes(self) -> int:
         return max((box.size for box in self._devices), default=0) * self.dtype.itemsize
 
@@ -125,7 +166,7 @@ class _Target:
 
     def batches(self, window: int) -> Iterator[dict[Box, Box]]:
         """Boxes to read together, each with the shard that it is part of."""
-        shards = list(self._devices)
+        shards = self.shards
         if self.shard_bytes > window and self._sharding is not None and not transfer.is_host_memory(self._sharding):
             for chunk in self.chunks(shards):
                 yield {part: shard for shard in shards if (part := shard.overlap(chunk))}
@@ -156,6 +197,16 @@ class _Target:
             self._shards[device] = transfer.paste(self._shards[device], data, part.within(shard).start)
         # The host buffer is free only when the transfers have ended.
         jax.block_until_ready(list(self._shards.values()))
+
+    def place_borrowed(self, data: np.ndarray, shard: Box) -> None:
+        """Place a whole shard from memory that will be overwritten, so nothing may go on referring to it."""
+        if self._sharding is None:
+            np.copyto(own := self.buffer(shard), data)
+            self.place(own, shard, shard)
+            return
+        for device in self._devices[shard]:
+            home = SingleDeviceSharding(device, memory_kind=self._sharding.memory_kind)
+            self._shards[device] = transfer.copy_in(data, home)
 
     def value(self) -> Any:
         leaf, sharding = self.leaf, self._sharding

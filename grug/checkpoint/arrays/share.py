@@ -30,6 +30,8 @@ class Chunk:
     source: Array
     # Where the source, a shard or a whole array, lies within the leaf.
     source_box: Box
+    # Whether this process is the one that writes it.
+    own: bool = True
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,13 @@ class Share:
     chunks: list[Chunk]
 
 
-def plan_share(tree: Any, rank: int, world_size: int, left_out: Collection[str] = ()) -> Share:
-    """Raises ConfigError naming every leaf that cannot be saved. Other readers see None for those `left_out`."""
+def plan_share(
+    tree: Any, rank: int, world_size: int, left_out: Collection[str] = (), *, with_replicas: bool = False
+) -> Share:
+    """Raises ConfigError naming every leaf that cannot be saved. Other readers see None for those `left_out`.
+
+    `with_replicas` adds the chunks that this process holds and another writes.
+    """
     # Shardings use JAX's process numbers, which on TPUs need not be the ranks.
     process = jax.process_index() if jax.process_count() == world_size else rank
     nodes = jax.tree_util.tree_flatten_with_path(tree, is_leaf=lambda node: empty_type(node) is not None)[0]
@@ -87,8 +94,9 @@ def plan_share(tree: Any, rank: int, world_size: int, left_out: Collection[str] 
         )
         share.entries.append(Entry(keys, in_sequence, leaf))
         # Each process has its own copy of a local value. Rank 0's is the one that is saved.
-        if rank == 0 or not is_local:
-            share.chunks.extend(_own_chunks(leaf, array, process))
+        writer = process if rank == 0 or not is_local else None
+        if writer is not None or with_replicas:
+            share.chunks.extend(_chunks(leaf, array, writer, with_replicas))
     return share
 
 
@@ -163,7 +171,7 @@ def _take_turns(group: tuple[int, ...], chunks: int, turns: Counter[tuple[int, .
     return (group[first:] + group[:first])[:chunks] or group
 
 
-def _own_chunks(leaf: Leaf, array: Array, process: int) -> list[Chunk]:
+def _chunks(leaf: Leaf, array: Array, process: int | None, with_replicas: bool) -> list[Chunk]:
     copies: dict[Box, list[Array]] = {}
     if isinstance(array, jax.Array):
         for shard in array.addressable_shards:
@@ -172,7 +180,8 @@ def _own_chunks(leaf: Leaf, array: Array, process: int) -> list[Chunk]:
         copies[Box.whole(leaf.shape)] = [array]
     chunks = []
     for shard_box, sources in copies.items():
-        own = [box for box in shard_box.cells(leaf.chunk) if leaf.writer(box) == process]
+        boxes = [(box, leaf.writer(box) == process) for box in shard_box.cells(leaf.chunk)]
+        wanted = [(box, own) for box, own in boxes if own or with_replicas]
         # Replicas within the process take turns too: each device has its own link to the host.
-        chunks += [Chunk(leaf, box, sources[n % len(sources)], shard_box) for n, box in enumerate(own)]
+        chunks += [Chunk(leaf, box, sources[n % len(sources)], shard_box, own) for n, (box, own) in enumerate(wanted)]
     return chunks

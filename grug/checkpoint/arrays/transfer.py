@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,9 @@ Array = jax.Array | np.ndarray
 
 # JAX 0.11.2 removed the old `compute_on`, and gave its name to `compute_on2`.
 _compute_on: Any = getattr(compute_on, "compute_on2", compute_on.compute_on)
+
+# A few threads fill the memory bus.
+COPY_THREADS = min(8, os.cpu_count() or 1)
 
 _SCAN_BYTES = 2 << 20
 # The bits of positive infinity. Any larger magnitude is a NaN.
@@ -73,6 +77,15 @@ def copy_out(source: Array, box: Box, allocate: Callable[[int], np.ndarray] = st
     copy = allocate(box.size * part.itemsize).view(part.dtype.newbyteorder("=")).reshape(box.shape)
     np.copyto(copy, part)
     return copy
+
+
+def copy_in(data: np.ndarray, home: Sharding) -> jax.Array:
+    """An array on one device that shares nothing with `data`."""
+    placed = jax.device_put(data, home)
+    if next(iter(placed.devices())).platform == "cpu":
+        # JAX adopts a well-aligned numpy array whatever `may_alias` says, and heeds that only for one of its own.
+        placed = jax.device_put(placed, home, may_alias=False)
+    return placed.block_until_ready()
 
 
 def restore_buffer(shape: Shape, dtype: np.dtype) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Save one process's share of a pytree: copy it off the device, then write it in the background."""
 
-import os
 import threading
 import traceback
 from collections import Counter
@@ -12,15 +11,14 @@ import jax
 import numpy as np
 
 from grug.checkpoint.arrays import manifest, non_finite, transfer
-from grug.checkpoint.arrays.interop import interop_files
-from grug.checkpoint.arrays.manifest import CHECKSUM_BYTES, Leaf, Limits, Manifest, Receipt, ResumeInfo, checksum
+from grug.checkpoint.arrays.interop import describing_files
+from grug.checkpoint.arrays.manifest import CHECKSUM_BYTES, Leaf, Limits, Receipt, ResumeInfo
 from grug.checkpoint.arrays.share import Chunk, Share, plan_share
 from grug.checkpoint.arrays.staging import BufferPool
 from grug.errors import GrugError
 from grug.storage import Store
 
-# A few threads fill the memory bus. Writers mostly wait for storage, so there are more of them.
-_COPY_THREADS = min(8, os.cpu_count() or 1)
+# Writers mostly wait for storage, so there are more of them than of copiers.
 _WRITE_THREADS = 8
 
 
@@ -151,7 +149,7 @@ class _Save:
         """Empties `chunks`, and returns when their sources are no longer needed."""
         chunks.reverse()
         try:
-            with ThreadPoolExecutor(_COPY_THREADS, "grug-copy") as copiers:
+            with ThreadPoolExecutor(transfer.COPY_THREADS, "grug-copy") as copiers:
                 while chunks and not self._failures:
                     held = [chunks.pop()]
                     cost = _size(held[0]) * transfer.copies_made(held[0].source)
@@ -168,11 +166,7 @@ class _Save:
     def describe(self, share: Share | None, world_size: int, resume: ResumeInfo | None) -> None:
         if share is None:
             return
-        files = interop_files(share.entries)
-        leaves = tuple(entry.value for entry in share.entries if isinstance(entry.value, Leaf))
-        sums = {name: checksum(data) for name, data in files.items()}
-        files[manifest.MANIFEST] = manifest.encode_manifest(Manifest(world_size, leaves, sums, resume))
-        for name, data in files.items():
+        for name, data in describing_files(share.entries, world_size, resume).items():
             self._writers.submit(self.attempt, self.write_file, name, data)
 
     def write_file(self, name: str, data: bytes) -> None:
@@ -232,11 +226,8 @@ class _Save:
         def pieces() -> Iterator[memoryview]:
             crc, counts = 0, Counter[str]()
             for part in parts():
-                for block in transfer.blocks(part):
-                    # The checksum goes first, since it is the quicker of the two at bringing a block into the cache.
-                    crc = checksum(transfer.as_bytes(block), crc)
-                    if leaf.kind != "python" and not transfer.is_finite(block):
-                        counts += non_finite.count_block(block)
+                crc, found = non_finite.scan(leaf, part, crc)
+                counts += found
                 yield transfer.as_bytes(part)
             if counts:
                 self._non_finite[name] = leaf, counts
@@ -254,7 +245,7 @@ def _size(chunk: Chunk) -> int:
 def _pool_sizes(chunks: list[Chunk], budget: int) -> list[int]:
     """The sizes of the first chunks that fit in the budget together, leaving room for each thread's temporary copy."""
     temporary = max((_size(chunk) * (transfer.copies_made(chunk.source) - 1) for chunk in chunks), default=0)
-    sizes, room = [], budget - _COPY_THREADS * temporary
+    sizes, room = [], budget - transfer.COPY_THREADS * temporary
     for chunk in chunks:
         if (room := room - _size(chunk)) < 0:
             break

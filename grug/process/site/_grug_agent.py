@@ -45,6 +45,7 @@ def start_thread(target: Callable[[], object]) -> None:
 
 
 def _install_hooks(path: str) -> None:
+    import _grug_compile_cache
     import _grug_errors
     import _grug_jax
     import _grug_sigterm
@@ -59,6 +60,7 @@ def _install_hooks(path: str) -> None:
         # This needs no GIL, so it works in a process that is stuck. Any other process ignores SIGURG.
         faulthandler.register(signal.SIGURG, stacks, all_threads=True)
     _grug_jax.install()
+    _grug_compile_cache.install()
     _grug_errors.report_uncaught(send)
     _grug_sigterm.report_handled(send)
 

@@ -8,7 +8,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable  # noqa: UP035 - it is subscripted at run time in Python 3.8.
 
 _DISTRIBUTED = "jax._src.distributed"
 # The first waits for every peer, and the second for computations that may be waiting for one.
@@ -21,15 +21,20 @@ _parents_client: Any = None
 
 def install() -> None:
     os.register_at_fork(after_in_child=_disown_client)
-    if _DISTRIBUTED in sys.modules:
-        _connect_directly(sys.modules[_DISTRIBUTED])
+    after_import(_DISTRIBUTED, _connect_directly)
+
+
+def after_import(name: str, change: Callable[[Any], None]) -> None:
+    """Call `change` with the module, once the program has imported it in the usual way."""
+    if name in sys.modules:
+        change(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _ImportHook())
+        sys.meta_path.insert(0, _ImportHook(name, change))
 
 
 def in_gang() -> bool:
     """Whether this very process has joined `jax.distributed`."""
-    return _client() not in (None, _parents_client)
+    return client() not in (None, _parents_client)
 
 
 def skip_orderly_exit() -> None:
@@ -38,31 +43,32 @@ def skip_orderly_exit() -> None:
             atexit.unregister(handler)
 
 
-def _client() -> Any:
+def client() -> Any:
     return getattr(getattr(sys.modules.get(_DISTRIBUTED), "global_state", None), "client", None)
 
 
 def _disown_client() -> None:
     global _parents_client
-    _parents_client = _client()
+    _parents_client = client()
 
 
 class _ImportHook:
-    """Calls `_connect_directly` once JAX's module has been imported in the usual way."""
+    def __init__(self, name: str, change: Callable[[Any], None]) -> None:
+        self._name, self._change = name, change
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> Any:
-        if name != _DISTRIBUTED:
+        if name != self._name:
             return None
         sys.meta_path.remove(self)
         spec: Any = importlib.util.find_spec(name)
         if spec is not None:
-            spec.loader = _Loader(spec.loader)
+            spec.loader = _Loader(spec.loader, self._change)
         return spec
 
 
 class _Loader:
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+    def __init__(self, loader: Any, change: Callable[[Any], None]) -> None:
+        self._loader, self._change = loader, change
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -70,7 +76,7 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _connect_directly(module)
+        self._change(module)
 
 
 def _connect_directly(distributed: Any) -> None:
