@@ -12,6 +12,7 @@ checkpoint:
   keep_last: 1
   keep_every_steps: 6000
   staging_per_process: 16GiB
+recovery: {standby: true, snapshot_every_steps: 10}
 offload: {optimizer: true, master_weights: true, activations: true}
 trainer:
   model:

@@ -10,6 +10,8 @@ from grug.config.sections.trainer import EXPERT_AXIS, ModelConfig
 
 # Below this many elements in one layer, the latency of gathering a weight outweighs the memory that sharding saves.
 MIN_SHARDED_ELEMENTS = 2**16
+# Replicas do not split a shard into parts smaller than this, in a checkpoint or a snapshot.
+SMALLEST_SHARE_BYTES = 4 << 20
 # Small embeddings and logits make the first prediction near uniform.
 EMBEDDING_STD = 0.02
 ITEM_BYTES = {"float32": 4, "bfloat16": 2}
@@ -70,6 +72,8 @@ class StateBytes:
     optimizer: int
     activations: int
     """The layer inputs that are kept for the backward pass."""
+    snapshot: int
+    """For one process: its share of each large weight, and all that it holds of each small one."""
 
 
 def wide_axes(mesh: Mapping[str, int]) -> tuple[str, ...]:
@@ -145,10 +149,17 @@ def state_bytes(config: LaunchConfig, mesh: Mapping[str, int]) -> StateBytes:
     described = weights(model).values()
     own = 4 * sum(weight.shard_size(mesh) for weight in described)
     tokens = data.batch // math.prod(mesh.values()) * data.sequence
+
+    def in_snapshot(weight: Weight) -> int:
+        if (shard := 4 * weight.shard_size(mesh)) > SMALLEST_SHARE_BYTES:
+            return 4 * weight.size // config.cluster.world_size
+        return min(shard * config.cluster.devices_per_rank, 4 * weight.size)
+
     return StateBytes(
         # The weights and two moments, the router's bias, and the count of updates.
         checkpoint=4 * (3 * sum(weight.size for weight in described) + model.layers * model.experts + 1),
         weights=own,
         optimizer=2 * own,
+        snapshot=3 * sum(map(in_snapshot, described)),
         activations=model.layers * tokens * model.hidden * ITEM_BYTES[compute_dtype_name(config)],
     )

@@ -1,6 +1,6 @@
 """One rank's part of a snapshot: the files of a checkpoint, one after another in a block of shared memory.
 
-It has every chunk that the rank's devices hold, replicas included, so that a restore needs nothing from other ranks.
+It has the rank's share, and its own replica of each small leaf, so that most restores need nothing from other ranks.
 The first page says where the index is. The index lists each file with its place and checksum, and marks those that are
 this rank's to store. Nothing here needs JAX, so a supervisor can store a snapshot when its worker is gone.
 """

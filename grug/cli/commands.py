@@ -73,6 +73,12 @@ def _whole_number(text: str) -> int:
     return int(text)
 
 
+def _positive_number(text: str) -> int:
+    if not (number := _whole_number(text)):
+        raise ValueError("must be above 0")
+    return number
+
+
 def _positive_duration(text: str) -> Duration:
     if not (seconds := Duration.parse(text)):
         raise ValueError("must be above 0")
@@ -197,8 +203,8 @@ _COMMANDS = (
     Command(
         name="report",
         summary="a run's steps and saves, and where its time went",
-        description="Show each run's steps and saves, where its wall time went, the effect of each `grug set`, and a "
-        "cadence to save at. RUN_DIR may also be the folder of a soak.",
+        description="Show each run's steps and saves, its goodput, where its wall time went, the effect of each "
+        "`grug set`, and cadences for saves and snapshots. RUN_DIR may also be the folder of a soak or a drill.",
         handler="grug.cli.report:report_command",
         target=Target.RUN_DIRS,
         flags=(
@@ -228,6 +234,23 @@ _COMMANDS = (
                 "with commas between: no-saves, system, purge-at-once, plain-10s, default, purge-off",
                 metavar="NAMES",
             ),
+            Flag("--json", "print the result as one JSON document"),
+            Flag("--html", "write it as one self-contained page", metavar="FILE"),
+        ),
+        takes_worker_command=True,
+    ),
+    Command(
+        name="drill",
+        summary="rehearse faults, and measure what they cost",
+        description="Run the config from step 0 twice: unbroken, and with seeded kills, hangs and preemptions. Show "
+        "the goodput, where each recovery's time went, and whether the losses match. Exits 1 if they do not, or if the "
+        "run fails. Both runs go into a new folder under run.dir, and touch nothing else there.",
+        handler="grug.cli.drill:drill_command",
+        target=Target.CONFIG,
+        overrides=Overrides.ANY,
+        flags=(
+            Flag("--faults", "how many; 6 by default", metavar="N", convert=_positive_number),
+            Flag("--seed", "chooses their steps, ranks and delays; 0 by default", metavar="N", convert=_whole_number),
             Flag("--json", "print the result as one JSON document"),
             Flag("--html", "write it as one self-contained page", metavar="FILE"),
         ),

@@ -1,4 +1,4 @@
-"""Checks and writes the file that `--html` names, for `grug report` and `grug soak`."""
+"""Checks and writes the file that `--html` names, for `grug report`, `grug soak` and `grug drill`."""
 
 import os
 from collections.abc import Iterable

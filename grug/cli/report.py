@@ -1,10 +1,12 @@
-"""`grug report`: the history of runs and soaks, as text, JSON or a page."""
+"""`grug report`: the history of runs, soaks and drills, as text, JSON or a page."""
 
 from typing import Any
 
 from grug.cli import html_file
 from grug.cli.arguments import Arguments
 from grug.cli.printing import show, show_json
+from grug.drill.presentation import drill_article, drill_lines
+from grug.drill.results import read_drill
 from grug.errors import EXIT_FINISHED
 from grug.report.cadence import DEFAULT_FAILURE_EVERY
 from grug.report.html.run import run_article
@@ -25,6 +27,10 @@ def report_command(arguments: Arguments) -> int:
             texts.append(soak_lines(result))
             if file:
                 articles.append(soak_article(result))
+        elif (result := read_drill(store)) is not None:
+            texts.append(drill_lines(result))
+            if file:
+                articles.append(drill_article(result))
         else:
             directory = RunDirectory.existing(store)
             history, result = read_history_and_report(directory, flags.get("--failure-every", DEFAULT_FAILURE_EVERY))

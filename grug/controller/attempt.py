@@ -6,7 +6,7 @@ Each function that is named for a phase is called after every event in that phas
 import math
 from dataclasses import replace
 
-from grug.controller import blame, checkpoints, messages, snapshots, warnings
+from grug.controller import blame, checkpoints, messages, rehearsal, snapshots, warnings
 from grug.controller.effects import FindMarkers, ReopenBackend, StoreEnvironments, StoreStacks
 from grug.controller.failures import Failure, with_memory_advice
 from grug.controller.preparing import keep_standbys, send_prepares
@@ -167,14 +167,15 @@ def starting(state: State) -> None:
     elif attempt.all_gone and attempt.cause is None:
         _warn_of_unused_settings(state)
         _kill(state)
-    else:
-        _goes_on(state)
+    elif _goes_on(state):
+        rehearsal.inject_when_due(state)
 
 
 def training(state: State) -> None:
     if _goes_on(state):
         _poll_barrier(state)
         keep_standbys(state)
+        rehearsal.inject_when_due(state)
 
 
 def stopping(state: State) -> None:

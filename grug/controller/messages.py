@@ -4,7 +4,18 @@ from collections import defaultdict
 from dataclasses import replace
 
 from grug import protocol
-from grug.controller import checkpoints, exits, failures, preparing, requests, restores, snapshots, storing, warnings
+from grug.controller import (
+    checkpoints,
+    exits,
+    failures,
+    preparing,
+    rehearsal,
+    requests,
+    restores,
+    snapshots,
+    storing,
+    warnings,
+)
 from grug.controller.effects import ShowOutput, ShowStep
 from grug.controller.failures import Failure
 from grug.controller.hangs import Watchdog
@@ -155,8 +166,7 @@ def _from_supervisor(state: State, rank: Rank, message: protocol.Message) -> Non
         case protocol.Standby():
             preparing.standby_changed(state, rank, message)
         case protocol.FaultInjected(kind, moment):
-            attempt.was_harmed = True
-            state.record("fault", fault=kind, moment=moment, rank=rank.rank)
+            rehearsal.fault_injected(state, rank.rank, kind, moment)
         case protocol.PortReserved(port) if attempt.started:
             attempt.standbys.port = port
         case protocol.PortReserved(port):

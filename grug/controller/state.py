@@ -1,6 +1,7 @@
 """All that the controller remembers. `State` lasts for a launch, and `Attempt` for one start of the gang."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -17,7 +18,7 @@ from grug.controller.holdings import Snapshot, Snapshots
 from grug.controller.restarts import Outcome, RestartBudget
 from grug.controller.step_barrier import StepBarrier
 from grug.controller.topology import Rank
-from grug.protocol import EVERY_RANK, Envelope, Message, Metrics, Prepared, ShareSaved, Stacks
+from grug.protocol import EVERY_RANK, Envelope, InjectFault, Message, Metrics, Prepared, ShareSaved, Stacks
 
 _NEW_RUN_STORAGE_SECONDS = 30.0
 
@@ -95,6 +96,15 @@ class Launch:
     """Names the settings that a command will never see unless it is a grug.Worker."""
     epoch: float = 0.0
     """The Unix time at which the controller's clock reads 0."""
+
+
+@dataclass(frozen=True)
+class PlannedFault:
+    """One of a drill's. It comes in the first such moment after `step`, or for `recovery` in the next restart."""
+
+    step: int
+    rank: int
+    order: InjectFault
 
 
 @dataclass
@@ -232,8 +242,9 @@ class Attempt:
     preemption: str | None = None
     noticed_at: float | None = None
     """When it last left training for a failure, a missed deadline, a preemption or a stop."""
+    is_targeted: bool = False
+    """A drill has asked for a fault."""
     was_harmed: bool = False
-    """A drill has injected a fault."""
     terminated_at: float | None = None
     """When its commands were sent SIGTERM. From then on their exits are no failures."""
     cut_short: bool = False
@@ -358,6 +369,7 @@ class State:
 
         self.attempt = self.new_attempt(launch.earlier_attempts)
         """The present attempt or, between two, the last. Before the first it has no ranks."""
+        self.planned_faults: deque[PlannedFault] = deque()
         self.restarted = False
         self.has_started = False
         """An attempt has shown that the devices and the storage of this launch can work."""

@@ -92,7 +92,7 @@ def _per_process(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, int
     else:
         state, offload = shapes.state_bytes(config, mesh), config.offload
         checkpoint, restored = state.checkpoint, (state.weights + state.optimizer) * cluster.devices_per_rank
-        own = min(restored, checkpoint)
+        own = state.snapshot
         offloaded = (
             (state.weights if offload.master_weights else 0)
             + (state.optimizer if offload.optimizer else 0)

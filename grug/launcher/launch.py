@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from grug.config.live import with_live
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
 from grug.controller.events import MarkersFound
-from grug.controller.state import InitSource, Launch, State
+from grug.controller.state import InitSource, Launch, PlannedFault, State
 from grug.errors import EXIT_FINISHED, EXIT_STOPPED, LaunchError, StorageError
 from grug.hostmem.forecast import forecast
 from grug.launcher import lineage, preflight
@@ -55,11 +55,15 @@ class RunResult:
 
 def run(config: Resolved | LaunchConfig) -> RunResult:
     """Run here, or continue the run in `run.dir`. Raises ConfigError, LaunchError or RunFailed."""
-    return launch(preflight.ready_to_run(config), {"cwd": os.getcwd(), "git": git_state()})
+    return run_with_faults(config, ())
 
 
-def launch(resolved: Resolved, origin: dict[str, Any]) -> RunResult:
-    """`origin` says where the run was typed, and is stored with the launch."""
+def run_with_faults(config: Resolved | LaunchConfig, faults: Sequence[PlannedFault]) -> RunResult:
+    return launch(preflight.ready_to_run(config), {"cwd": os.getcwd(), "git": git_state()}, faults)
+
+
+def launch(resolved: Resolved, origin: dict[str, Any], faults: Sequence[PlannedFault] = ()) -> RunResult:
+    """`origin` says where the run was typed, and is stored with the launch. `faults` are a drill's."""
     require_packages(resolved)
     launched_at, directory = time.monotonic(), open_directory(resolved)
     with ExitStack() as signals, ExitStack() as stack:
@@ -80,6 +84,7 @@ def launch(resolved: Resolved, origin: dict[str, Any]) -> RunResult:
             state = _begin_launch(resolved, origin, patient, run_id, lease, console, launched_at)
         except StorageError as error:
             raise LaunchError(f"run.dir cannot be used: {error}") from None
+        state.planned_faults.extend(faults)
         resolved, cluster, inbox = state.resolved, state.config.cluster, Inbox()
         watcher = CheckpointWatcher(resolved, lambda markers: inbox.put(MarkersFound(markers)), console.warn)
         stack.callback(watcher.close)

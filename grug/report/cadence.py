@@ -1,4 +1,4 @@
-"""How often to save, from the measured cost of a save and a stated failure rate."""
+"""How often to save and to take a snapshot, from their measured costs and a stated failure rate."""
 
 import math
 import statistics
@@ -39,6 +39,35 @@ def suggest_cadence(history: History, failure_every: float) -> dict[str, Any] | 
         "present_lost_share": lost_share(now) if now else None,
         "overrides": [f"checkpoint.every_time={Duration(best).text()}", "checkpoint.every_steps=null"],
     }
+
+
+def suggest_snapshots(history: History, failure_every: float) -> dict[str, Any] | None:
+    """The same balance for snapshots. Until the run has taken one, the wait for a save's copy stands in."""
+    samples = history.snapshots or history.saves
+    if not samples or not (steps := history.warm_steps):
+        return None
+    step = max(statistics.median(each["seconds"] for each in steps), 1e-6)
+    cost = statistics.median(each["blocked_seconds"] - each.get("queued_seconds", 0) for each in samples)
+    # The next one waits for this one's checks and copies.
+    in_flight = statistics.median(each["total_seconds"] for each in history.snapshots) if history.snapshots else cost
+    every = max(math.ceil(max(math.sqrt(2 * max(cost, 0) * failure_every), in_flight) / step), 1)
+    return {
+        "failure_every_seconds": failure_every,
+        "snapshot_cost_seconds": cost,
+        "measured": bool(history.snapshots),
+        "every_steps": every,
+        "lost_share": min(float(cost / (every * step) + (every * step / 2 + in_flight) / failure_every), 1.0),
+        "overrides": [f"recovery.snapshot_every_steps={every}"],
+    }
+
+
+def snapshots_text(advice: dict[str, Any]) -> str:
+    return (
+        f"A snapshot {'costs' if advice['measured'] else 'would cost about'} "
+        f"{duration(advice['snapshot_cost_seconds'])}. With a failure every "
+        f"{Duration(advice['failure_every_seconds']).text()}, {' '.join(advice['overrides'])} loses least to "
+        f"snapshots and redone steps together: {advice['lost_share']:.2%} of the time."
+    )
 
 
 def cadence_text(advice: dict[str, Any]) -> str:

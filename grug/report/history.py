@@ -11,6 +11,7 @@ Row = dict[str, Any]
 
 _ATTEMPTS_AT_ONCE = 16
 _STEP_FIELDS = frozenset({"step", "time", "seconds", "gap_seconds"})
+_MILESTONES = frozenset({"started", "began", "ended", "fault"})
 
 
 @dataclass
@@ -25,7 +26,11 @@ class Attempt:
     """Every step that it ran, including those that a later attempt did again."""
     saves: list[Row] = field(default_factory=list)
     memory: list[Row] = field(default_factory=list)
+    snapshots: list[Row] = field(default_factory=list)
     failure: Row | None = None
+    launch: int | None = None
+    milestones: dict[str, Row] = field(default_factory=dict)
+    """By kind, the events that come once: `started`, `began`, `ended`, and a drill's `fault`."""
 
 
 @dataclass
@@ -41,6 +46,10 @@ class History:
     @property
     def saves(self) -> list[Row]:
         return [save for attempt in self.attempts for save in attempt.saves]
+
+    @property
+    def snapshots(self) -> list[Row]:
+        return [snapshot for attempt in self.attempts for snapshot in attempt.snapshots]
 
     @property
     def memory(self) -> list[Row]:
@@ -84,10 +93,12 @@ def read_history(directory: RunDirectory) -> History:
     for number, record, events in concurrently(read, directory.attempts(), at_most=_ATTEMPTS_AT_ONCE):
         if (started := record.get("started", events[0]["time"] if events else None)) is None:
             continue
-        history.attempts.append(attempt := Attempt(number, started, started))
+        history.attempts.append(attempt := Attempt(number, started, started, launch=record.get("launch")))
         for event in events:
             fields = {key: value for key, value in event.items() if key != "event"}
             attempt.ended = max(attempt.ended, event["time"])
+            if event["event"] in _MILESTONES:
+                attempt.milestones[event["event"]] = fields
             match event["event"]:
                 case "began":
                     # What an earlier attempt did after this checkpoint is lost, and is about to be done again.
@@ -99,6 +110,8 @@ def read_history(directory: RunDirectory) -> History:
                     history.steps.append(attempt.steps[-1])
                 case "save":
                     attempt.saves.append(fields)
+                case "snapshot":
+                    attempt.snapshots.append(fields)
                 case "memory":
                     attempt.memory.append(fields)
                 case "set":

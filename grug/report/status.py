@@ -26,6 +26,8 @@ _NOTHING_YET: dict[str, Any] = {
     "attempts": 0,
     "resumed_from": None,
     "skipped_steps": [],
+    "snapshot": None,
+    "compile_cache": {"hits": 0, "misses": 0},
     "workers": [],
     "failure": None,
     "warnings": [],
@@ -47,6 +49,9 @@ def read_status(directory: RunDirectory) -> dict[str, Any]:
         status |= {"state": "pending", "workers": [], "failure": None, "warnings": []}
     elif lease is None and status["state"] in LIVE_STATES and live_owner(directory) is None:
         status["state"] = "lost"
+    if status["state"] != "running":
+        # Snapshots end with their launcher.
+        status["snapshot"] = None
     if (owner := last_owner(directory) if status["state"] == "lost" else lease) and owner["silent"]:
         status["warnings"] = [*status["warnings"], _silence(owner)]
     # A live launcher of an earlier release may be deleting a checkpoint that its status still lists.
@@ -122,7 +127,7 @@ def status_lines(status: dict[str, Any]) -> list[str]:
         steps = ", ".join(str(checkpoint["step"]) for checkpoint in checkpoints[-8:])
         lines.append(f"{count(len(checkpoints), 'checkpoint')}: {steps}; the newest is {checkpoints[-1]['path']}")
     lines += [f"DAMAGED {each['path']}: {each['damage']}" for each in status["damaged_checkpoints"]]
-    return lines + _worker_lines(status["workers"]) + _failure_lines(status["failure"])
+    return lines + _recovery_lines(status) + _worker_lines(status["workers"]) + _failure_lines(status["failure"])
 
 
 def allocator_lines(workers: list[dict[str, Any]]) -> list[str]:
@@ -131,6 +136,20 @@ def allocator_lines(workers: list[dict[str, Any]]) -> list[str]:
         if worker["pid"] is not None:
             groups[allocator_text(worker["allocator"])].append(worker["rank"])
     return [f"{ranks_text(ranks)}: {text}" for text, ranks in groups.items()]
+
+
+def _recovery_lines(status: dict[str, Any]) -> list[str]:
+    lines, workers = [], status["workers"]
+    if snapshot := status["snapshot"]:
+        copies = ", with a copy of each part on another node" if snapshot["copied"] else ""
+        lines.append(f"snapshot of step {snapshot['step']} in memory: {size(snapshot['bytes'])}{copies}")
+    if any((cache := status["compile_cache"]).values()):
+        missed = [worker["rank"] for worker in workers if worker["compile_cache"]["misses"]]
+        where = f" (on {ranks_text(missed)})" if 0 < len(missed) < len(workers) else ""
+        lines.append(f"compile cache in this attempt: {cache['hits']:,} found, {cache['misses']:,} missed{where}")
+    if status["state"] == "running" and (ready := sum(bool(worker.get("standby_pid")) for worker in workers)):
+        lines.append(f"standbys: {ready:,} of {len(workers):,} ready")
+    return lines
 
 
 def _worker_lines(workers: list[dict[str, Any]]) -> list[str]:

@@ -8,20 +8,22 @@ from itertools import pairwise
 from typing import Any
 
 from grug.config.units import size
-from grug.report.cadence import DEFAULT_FAILURE_EVERY, cadence_text, suggest_cadence
+from grug.report.cadence import DEFAULT_FAILURE_EVERY, cadence_text, snapshots_text, suggest_cadence, suggest_snapshots
 from grug.report.history import History, Row, read_history, step_wall_seconds
+from grug.report.recoveries import goodput, recoveries, recovery_line
 from grug.report.status import read_status, status_lines
 from grug.rundir.directory import RunDirectory
 from grug.text import change_text, columns, count, duration
 
 WALL_TIME_LABELS = {
     "training": "training",
-    "saving": "waiting for saves",
+    "saving": "waiting for saves and snapshots",
     "starting": "starting, restoring and compiling",
     "redone": "steps that were done again",
     "other": "between steps, failing and exiting",
     "stopped": "not running",
 }
+_SNAPSHOT_TIMES = ("blocked_seconds", "total_seconds")
 _COMPARED_FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "steps": ("steps", "{:,}".format),
     "saves": ("saves", "{:,}".format),
@@ -51,9 +53,20 @@ def read_history_and_report(
         "failed_saves": history.failed_saves,
         "failures": [{"attempt": attempt.number, **attempt.failure} for attempt in history.attempts if attempt.failure],
         "wall_seconds": wall_seconds(history),
+        "goodput": goodput(history),
+        "recoveries": recoveries(history),
+        "snapshots": _snapshot_figures(history.snapshots),
         "changes": compare_changes(history),
         "suggested_cadence": suggest_cadence(history, failure_every),
+        "suggested_snapshots": suggest_snapshots(history, failure_every),
     }
+
+
+def _snapshot_figures(snapshots: list[Row]) -> Row | None:
+    if not snapshots:
+        return None
+    medians = {f"median_{name}": statistics.median(numbers(snapshots, name)) for name in _SNAPSHOT_TIMES}
+    return {"count": len(snapshots), "bytes": snapshots[-1]["bytes"], **medians}
 
 
 def _host_memory(launch: Row, workers: list[Row]) -> Row:
@@ -79,6 +92,8 @@ def report_lines(report: dict[str, Any]) -> list[str]:
         lines += [f"  {line}" for line in columns([["", "before", "after"], *comparison_rows(change)])]
     if advice := report["suggested_cadence"]:
         lines.append(cadence_text(advice))
+    if advice := report["suggested_snapshots"]:
+        lines.append(snapshots_text(advice))
     return lines
 
 
@@ -103,6 +118,16 @@ def figure_lines(report: dict[str, Any]) -> list[str]:
             f"median {duration(statistics.median(numbers(saves, 'total_seconds')))}, "
             f"and training waited {duration(sum(numbers(saves, 'blocked_seconds')))} in all"
         )
+    if taken := report["snapshots"]:
+        lines.append(
+            f"{count(taken['count'], 'snapshot')} of {size(taken['bytes'])}: "
+            f"median {duration(taken['median_total_seconds'])}, "
+            f"of which training waited {duration(taken['median_blocked_seconds'])}"
+        )
+    if report["recoveries"]:
+        lines.append(recovery_line(report["recoveries"]))
+    if report["goodput"] is not None:
+        lines.append(f"goodput {report['goodput']:.1%}: the share of the wall time in steps that were kept")
     return lines + [f"the save of step {save['step']} failed: {save['message']}" for save in report["failed_saves"]]
 
 
@@ -121,7 +146,10 @@ def wall_seconds(history: History) -> dict[str, float]:
             "starting": attempt.steps[0]["time"] - attempt.started if attempt.steps else whole,
             "training": sum(step["seconds"] for step in attempt.steps[1:] if id(step) in kept),
             "redone": sum(step["seconds"] for step in attempt.steps[1:] if id(step) not in kept),
-            "saving": sum(save["blocked_seconds"] for save in attempt.saves),
+            # The wait for a save includes that for the snapshot that it is made from.
+            "saving": sum(
+                {each["step"]: each["blocked_seconds"] for each in attempt.snapshots + attempt.saves}.values()
+            ),
         }
         # Step times come from rank 0 and save waits from the slowest rank, so their sum can exceed the whole a little.
         scale = min(1.0, whole / (sum(parts.values()) or 1))

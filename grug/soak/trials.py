@@ -1,7 +1,6 @@
 """Runs and measures the trials. The policies take turns, so that a slow hour of the cluster affects all of them."""
 
 import contextlib
-import io
 import secrets
 import statistics
 import sys
@@ -13,6 +12,7 @@ from grug.config.loading import load
 from grug.config.resolved import Resolved
 from grug.errors import ConfigError, GrugError, RunFailed
 from grug.launcher.launch import run
+from grug.launcher.quiet import Quiet
 from grug.planning.unused import unused_settings
 from grug.report.history import History, Row, read_history, step_wall_seconds
 from grug.report.status import read_status
@@ -42,7 +42,7 @@ def soak(resolved: Resolved, policies: Sequence[Policy], repeats: int) -> dict[s
     ]
     head = {"name": config.run.name, "repeats": repeats, "resolved": resolved.to_json()}
     _log(f"{count(len(rows) * repeats, 'trial')} of {count(config.run.steps, 'step')}, in {store.url}")
-    filtered = _OnlyWarnings()
+    filtered = Quiet()
     # Each repeat begins one policy later, so that none always follows the same other.
     turns = [(repeat + 1, rows[(repeat + n) % len(rows)]) for repeat in range(repeats) for n in range(len(rows))]
     for number, (repeat, row) in enumerate(turns, start=1):
@@ -154,18 +154,3 @@ def _downsample(points: list[tuple[float, float]]) -> list[list[float]]:
 
 def _log(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
-
-
-class _OnlyWarnings(io.StringIO):
-    """Hides the output of the trials' launchers, except warnings, waits for nodes and Ctrl-C, each shown once."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._stream = sys.stderr
-        self._seen: set[str] = set()
-
-    def write(self, text: str) -> int:
-        if text.startswith(("warning: ", "waiting ", "Ctrl-C")) and text not in self._seen:
-            self._seen.add(text)
-            print(text, end="", file=self._stream, flush=True)
-        return len(text)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from grug.checkpoint import tracked
 from grug.checkpoint.arrays import reader
+from grug.checkpoint.arrays.from_snapshot import SnapshotReader
 from grug.checkpoint.arrays.leaves import FlatTree
 from grug.checkpoint.arrays.manifest import Damaged, Files, ResumeInfo, read_manifest
 from grug.checkpoint.snapshot import Snapshot
@@ -90,21 +91,27 @@ class _Restorer:
 
     def from_memory(self, offer: Offer) -> _Read:
         """From this node's memory or, failing that, from the peer's copy."""
-        name, misses = str(offer.snapshot), []
+        name, misses, found = str(offer.snapshot), [], None
         for holder in dict.fromkeys([None, offer.holder]):
             try:
-                slot, descriptor = self._link.open_slot(OpenSnapshot(name, holder))
-                try:
-                    snapshot = Snapshot(descriptor, name, self._rank)
-                finally:
-                    os.close(descriptor)
-                state = reader.restore_snapshot(snapshot, self._like(snapshot, name), self._mesh)
-                resume, extra = read_manifest(snapshot, name).resume, reader.read_extra(snapshot, name, self._rank)
-                return _Read(state, resume, extra, Kept(name, slot), from_peer=holder is not None)
+                found = self._open_snapshot(name, holder)
+                break
             except (NoSlot, Damaged) as miss:
                 misses.append(str(miss))
         self._like(None, name)
-        raise Damaged("; ".join(misses))
+        if told := exchange(f"snapshot/{name}", None if found else "; ".join(misses)):
+            raise Damaged(told[0])
+        assert found is not None
+        source, slot = found
+        return _Read(source.restore(), source.manifest.resume, source.extra, Kept(name, slot), holder is not None)
+
+    def _open_snapshot(self, name: str, holder: int | None) -> tuple[SnapshotReader, int]:
+        slot, descriptor = self._link.open_slot(OpenSnapshot(name, holder))
+        try:
+            snapshot = Snapshot(descriptor, name, self._rank)
+        finally:
+            os.close(descriptor)
+        return SnapshotReader(snapshot, self._like(snapshot, name), self._mesh), slot
 
     def from_storage(self, offer: Offer) -> _Read:
         link, config, key = self._link, self._config, str(offer.key)

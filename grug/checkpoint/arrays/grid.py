@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from grug.shapes import SMALLEST_SHARE_BYTES
+
 Shape = tuple[int, ...]
 
 # Large enough to hide the cost of a file or a request, small enough to keep several in flight.
 CHUNK_BYTES = 32 << 20
-# Replicas do not split a shard into parts smaller than this.
-SMALLEST_SHARE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,7 @@
 """Read boxes of stored arrays into host buffers, checking every byte."""
 
-import math
 import threading
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,9 +9,8 @@ import numpy as np
 
 from grug.checkpoint.arrays import manifest
 from grug.checkpoint.arrays.grid import Box
-from grug.checkpoint.arrays.manifest import CHECKSUM_BYTES, Damaged, Leaf, checksum, damaged
+from grug.checkpoint.arrays.manifest import CHECKSUM_BYTES, Leaf, checksum, damaged
 from grug.checkpoint.arrays.transfer import as_bytes
-from grug.checkpoint.snapshot import Snapshot
 from grug.storage import Store
 from grug.storage.base import Source
 
@@ -86,23 +83,6 @@ class Loader:
                     self._store, self._key, manifest.checksums_file(process)
                 )
             return self._checksums[process]
-
-
-def view_of(snapshot: Snapshot, leaf: Leaf, box: Box) -> np.ndarray:
-    """A box of a leaf in a snapshot. Where it lies there in one piece, this is that memory and not a copy."""
-    dtype, chunks = jnp.dtype(leaf.dtype), {}
-    for chunk in box.cells(leaf.chunk):
-        if (part := snapshot.index.chunks.get(name := leaf.chunk_file(chunk))) is None:
-            raise Damaged(f"{snapshot.path(name)} holds other parts of {leaf.path} than this rank now needs")
-        chunks[chunk] = part, np.frombuffer(snapshot.checked(name, part), dtype).reshape(chunk.shape)
-    parts = [part for part, _ in chunks.values()]
-    in_order = list(chunks) == list(box.runs(math.prod(leaf.chunk))) if chunks else False
-    if in_order and all(one.offset + one.size == after.offset for one, after in pairwise(parts)):
-        return np.frombuffer(snapshot.memory, dtype, box.size, parts[0].offset).reshape(box.shape)
-    joined = np.empty(box.shape, dtype)
-    for chunk, (_, data) in chunks.items():
-        _scatter(data, chunk, {box: joined})
-    return joined
 
 
 def _contiguous_view(run: Box, buffers: Mapping[Box, np.ndarray]) -> np.ndarray | None:

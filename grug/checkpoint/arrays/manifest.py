@@ -77,6 +77,11 @@ class Leaf:
     # For each dimension, the mesh axes that it was split over. None if the array was not on a mesh.
     axes: tuple[tuple[str, ...], ...] | None
 
+    @property
+    def is_dealt(self) -> bool:
+        """Whether its replicas are large enough that a snapshot, like a checkpoint, has each chunk only once."""
+        return self.axes is not None and self.key_impl is None and any(len(group) > 1 for group in self.writers)
+
     def chunk_file(self, chunk: Box) -> str:
         position = (str(start // step) for start, step in zip(chunk.start, self.chunk, strict=True))
         return ".".join((f"{self.folder}/c", *position))

@@ -49,7 +49,7 @@ def plan_share(
 ) -> Share:
     """Raises ConfigError naming every leaf that cannot be saved. Other readers see None for those `left_out`.
 
-    `with_replicas` adds the chunks that this process holds and another writes.
+    `with_replicas` adds the chunks of small leaves that this process holds and another writes.
     """
     # Shardings use JAX's process numbers, which on TPUs need not be the ranks.
     process = jax.process_index() if jax.process_count() == world_size else rank
@@ -96,7 +96,7 @@ def plan_share(
         # Each process has its own copy of a local value. Rank 0's is the one that is saved.
         writer = process if rank == 0 or not is_local else None
         if writer is not None or with_replicas:
-            share.chunks.extend(_chunks(leaf, array, writer, with_replicas))
+            share.chunks.extend(_chunks(leaf, array, writer, with_replicas and not leaf.is_dealt))
     return share
 
 

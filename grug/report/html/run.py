@@ -7,10 +7,11 @@ from typing import Any
 from grug.config.env.passwords import mask_passwords
 from grug.config.tree import as_text, flatten
 from grug.config.units import size
-from grug.report.cadence import cadence_text
+from grug.report.cadence import cadence_text, snapshots_text
 from grug.report.history import History, Row
 from grug.report.html import charts, plots
 from grug.report.html.markup import Markup, join, note, section, table, tag
+from grug.report.recoveries import RECOVERY_HEADS, STAGE_LABELS, recovery_cells
 from grug.report.status import allocator_lines, progress_line
 from grug.report.summary import WALL_TIME_LABELS, comparison_rows, figure_lines, numbers
 from grug.rundir.directory import RunDirectory
@@ -21,7 +22,7 @@ _FAILURES_LISTED = 20
 
 
 def run_article(directory: RunDirectory, history: History, report: dict[str, Any]) -> Markup:
-    timeline, advice = plots.Timeline(history), report["suggested_cadence"]
+    timeline = plots.Timeline(history)
     facts = [*figure_lines(report), *allocator_lines(report["workers"])]
     return tag(
         "article",
@@ -36,8 +37,9 @@ def run_article(directory: RunDirectory, history: History, report: dict[str, Any
         plots.expert_load(history.steps),
         _slowest_ranks(report["workers"]),
         _failures(report["failures"]),
+        recoveries_section(report["recoveries"]),
         *map(_change, report["changes"]),
-        section("Cadence", tag("p", cadence_text(advice))) if advice else "",
+        _cadence(report["suggested_cadence"], report["suggested_snapshots"]),
         settings_section(directory.resolved()),
         _environment(directory.environments(report["attempts"])),
     )
@@ -87,6 +89,24 @@ def _failures(failures: list[Row]) -> Markup:
     ]
     title = f"Failures: the last {len(rows)} of {len(failures)}" if len(rows) < len(failures) else "Failures"
     return section(title, table(["Attempt", "Step", "Rank", "Kind", "Cause"], rows)) if rows else Markup()
+
+
+def recoveries_section(rows: list[Row], most: int = _FAILURES_LISTED) -> Markup:
+    spent = {label: sum(row["seconds"][name] for row in rows) for name, label in STAGE_LABELS.items()}
+    if not sum(spent.values()):
+        return Markup()
+    parts = [(f"{label}: {duration(seconds / len(rows))}", seconds) for label, seconds in spent.items()]
+    return section(
+        f"Recoveries: the last {most} of {len(rows)}" if len(rows) > most else "Recoveries",
+        note("The bar shows the mean of all."),
+        charts.shares("Where a recovery's time went", parts),
+        table(RECOVERY_HEADS, map(recovery_cells, rows[-most:])),
+    )
+
+
+def _cadence(saves: Row | None, snapshots: Row | None) -> Markup:
+    texts = [text(advice) for text, advice in ((cadence_text, saves), (snapshots_text, snapshots)) if advice]
+    return section("Cadence", *(tag("p", text) for text in texts)) if texts else Markup()
 
 
 def _change(change: Row) -> Markup:

@@ -1,0 +1,56 @@
+"""A drill's result as text and as a page."""
+
+from typing import Any
+
+from grug.report.html.markup import Markup, note, tag
+from grug.report.html.run import recoveries_section
+from grug.report.recoveries import RECOVERY_HEADS, recovery_cells, recovery_line
+from grug.text import columns, count, duration
+
+
+def drill_lines(result: dict[str, Any]) -> list[str]:
+    rows = result["recoveries"]
+    table = [*columns([RECOVERY_HEADS, *map(recovery_cells, rows)]), ""] if rows else []
+    return [*table, *_facts(result), f"Both runs' records are in {result['path']}"]
+
+
+def drill_article(result: dict[str, Any]) -> Markup:
+    return tag(
+        "article",
+        tag("h1", f"Drill of {result['name']}: {result['state']}, seed {result['seed']}"),
+        note(result["path"]),
+        tag("ul", *(tag("li", fact) for fact in _facts(result))),
+        recoveries_section(result["recoveries"], most=len(result["recoveries"])),
+    )
+
+
+def _facts(result: dict[str, Any]) -> list[str]:
+    kinds = ", ".join(count(number, kind) for kind, number in result["kinds"].items())
+    moments = ", ".join(f"{number} in {moment}" for moment, number in result["moments"].items())
+    facts = [f"{count(result['faults'], 'fault')}: {kinds}; {moments}" if result["faults"] else "no fault was injected"]
+    if result["state"] != "finished":
+        facts.append(f"THE RUN {result['state'].upper()}" + (f": {result['error']}" if result["error"] else ""))
+    elif missed := result["planned_faults"] - result["faults"]:
+        facts.append(f"The run ended before {count(missed, 'more fault')}. Raise run.steps for them.")
+    if result["overrides"]:
+        facts.append(f"hangs were found with {' '.join(result['overrides'])}. A real run needs such a deadline too")
+    facts.append(recovery_line(result["recoveries"]))
+    if result["goodput"] is not None:
+        facts.append(
+            f"goodput {result['goodput']:.1%} in {duration(result['seconds'])}; "
+            f"unbroken, {result['unbroken_goodput']:.1%} in {duration(result['unbroken_seconds'])}"
+        )
+    return [*facts, _losses_text(result["losses"])]
+
+
+def _losses_text(losses: dict[str, Any]) -> str:
+    if losses["match"] is None:
+        return "no loss was reported, so none was compared"
+    if losses["match"]:
+        return f"all {losses['compared']:,} losses equal the unbroken run's"
+    largest = "" if losses["largest_difference"] is None else f", by up to {losses['largest_difference']:.3g}"
+    return (
+        f"THE LOSSES DIFFER at {count(losses['differing'], 'step')}, from step {losses['first_differing_step']}"
+        f"{largest}. Keep all that changes in the state or in worker.track. "
+        "On GPUs, add env.XLA_FLAGS=--xla_gpu_deterministic_ops=true."
+    )

@@ -1,0 +1,108 @@
+"""What failures have cost a run: its goodput, and where the time of each recovery went."""
+
+import statistics
+from collections.abc import Sequence
+from itertools import pairwise
+
+from grug.report.history import Attempt, History, Row, first_step
+from grug.text import count, duration
+
+STAGE_LABELS = {
+    "noticing": "noticing the fault",
+    "ending": "ending the workers",
+    "preparing": "placing and preparing",
+    "restoring": "starting and restoring",
+    "first_step": "compiling and the first step",
+    "redoing": "steps done again",
+}
+RECOVERY_HEADS = ("cause", "at step", "resumed from", "redone", "notice", "end", "prepare", "restore", "first step")
+
+
+def goodput(history: History) -> float | None:
+    """The share of the wall time that went on the steps that the run has kept.
+
+    An attempt's first step compiles, so it counts as a typical step.
+    """
+    if not (warm := history.warm_steps):
+        return None
+    typical, firsts = _typical_step(warm), {id(attempt.steps[0]) for attempt in history.attempts if attempt.steps}
+    useful = sum(min(step["seconds"], typical) if id(step) in firsts else step["seconds"] for step in history.steps)
+    whole = history.attempts[-1].ended - history.attempts[0].started
+    return min(float(useful / whole), 1.0) if whole > 0 else None
+
+
+def recoveries(history: History) -> list[Row]:
+    """One for each restart. An attempt that a person has resumed is no recovery."""
+    typical = _typical_step(history.warm_steps)
+    return [
+        _recovery(before, after, typical)
+        for before, after in pairwise(history.attempts)
+        if before.launch == after.launch and "ended" in before.milestones
+    ]
+
+
+def recovery_line(rows: Sequence[Row]) -> str:
+    """Sums up the recoveries."""
+    text = f"{count(len(rows), 'restart')}, with {count(sum(row['redone_steps'] for row in rows), 'step')} done again"
+    if waits := [row["to_next_step_seconds"] for row in rows if row["to_next_step_seconds"] is not None]:
+        text += f"; the next step came after {duration(statistics.median(waits))}, and {duration(max(waits))} at worst"
+    return text
+
+
+def recovery_cells(row: Row) -> list[str]:
+    """Under RECOVERY_HEADS."""
+    fault = row["fault"]
+    return [
+        f"{fault['kind']} of rank {fault['rank']} in {fault['moment']}" if fault else row["cause"],
+        str(row["step"] or ""),
+        f"{row['resumed_from']} ({row['source']})" if row["resumed_from"] else "",
+        count(row["redone_steps"], "step"),
+        *(duration(row["seconds"][name]) for name in list(STAGE_LABELS)[:-1]),
+    ]
+
+
+def _recovery(before: Attempt, after: Attempt, typical: float) -> Row:
+    """An attempt that fails before its first step has the stages that it went through, up to its own fault."""
+    ended, began = before.milestones["ended"], after.milestones.get("began")
+    struck = _struck(before)
+    cut = _struck(after) if "ended" in after.milestones and not after.steps else after.ended
+    marks = [
+        struck,
+        _noticed(before),
+        ended["time"],
+        # Earlier releases did not record when the workers were started.
+        after.milestones.get("started", {}).get("time", after.started if began else cut),
+        began["time"] if began else cut,
+        after.steps[0]["time"] if after.steps else cut,
+    ]
+    marks = [min(mark, max(cut, ended["time"])) for mark in marks]
+    seconds = dict(zip(STAGE_LABELS, (max(end - start, 0.0) for start, end in pairwise(marks)), strict=False))
+    redone = [step for step in before.steps if began and step["step"] >= first_step(began)]
+    fault = before.milestones.get("fault")
+    return {
+        "attempt": before.number,
+        "cause": before.failure["kind"] if before.failure and ended["state"] == "failed" else ended["state"],
+        "fault": fault and {"kind": fault["fault"], "moment": fault["moment"], "rank": fault["rank"]},
+        "step": before.steps[-1]["step"] if before.steps else None,
+        "resumed_from": began and began["resumed_from"],
+        "source": began and began.get("source", "storage" if began["resumed_from"] else None),
+        "redone_steps": len(redone),
+        "seconds": {name: round(each, 3) for name, each in (seconds | {"redoing": len(redone) * typical}).items()},
+        "to_next_step_seconds": round(after.steps[0]["time"] - struck, 3) if after.steps else None,
+    }
+
+
+def _struck(attempt: Attempt) -> float:
+    """When a drill's fault came. Of a real one, the last sign of progress has to stand in."""
+    if "fault" in attempt.milestones:
+        return float(attempt.milestones["fault"]["time"])
+    return min(attempt.steps[-1]["time"], _noticed(attempt)) if attempt.steps else _noticed(attempt)
+
+
+def _noticed(attempt: Attempt) -> float:
+    ended = attempt.milestones["ended"]
+    return float(ended["time"] - ended.get("ending_seconds", 0))
+
+
+def _typical_step(steps: Sequence[Row]) -> float:
+    return float(statistics.median(step["seconds"] for step in steps)) if steps else 0.0
