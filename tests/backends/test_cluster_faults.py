@@ -94,6 +94,34 @@ def test_a_lost_node_is_the_first_cause_and_a_spare_takes_its_place(cli, cluster
     assert (cli.folder / "seen").read_text().split() == ["INFO"] * 6
 
 
+def test_a_lost_nodes_snapshot_comes_from_its_peer_and_is_stored_if_no_node_is_free(cli, cluster, submit, unbroken):
+    settings = ["run.steps=30", "checkpoint.every_steps=null", "recovery.snapshot_every_steps=2"]
+    submit(*settings, *loop(SCENARIOS, "HoldRanksToKill", cli.folder), spares=1, env={"NCCL_DEBUG": "INFO"})
+
+    def lose(rank, step):
+        wait_for(cli, lambda now: (cli.folder / f"held-{rank}").exists())
+        wait_for(
+            cli, lambda now: now["snapshot"] and (now["snapshot"]["step"], now["snapshot"]["copied"]) == (step, True)
+        )
+        cluster.kill(node_of(cli, cluster, rank))
+
+    survivor = node_of(cli, cluster, 0)
+    lose(1, 14)
+    wait_for(cli, lambda now: now["resumed_from"] == 14)
+    assert node_of(cli, cluster, 0) is survivor and cli.saved_steps() == []
+    lose(0, 24)
+    wait_for(cli, lambda now: cli.saved_steps() == [24])
+    cluster.add(node())
+
+    status = cli.ended()
+    assert (status["state"], status["resumed_from"]) == ("finished", 24)
+    assert [row["source"] for row in cli.report()["recoveries"]] == ["peer", "storage"]
+    assert all(
+        worker["compile_cache"]["hits"] and not worker["compile_cache"]["misses"] for worker in status["workers"]
+    )
+    assert cli.losses() == unbroken[:30]
+
+
 def test_a_stopped_job_can_be_resumed_at_once(cli, submit, unbroken):
     submit(*LONG_RUN, *loop(SCENARIOS, "SlowUntilGo", cli.folder), spares=0)
     wait_for(cli, lambda now: now["step"])

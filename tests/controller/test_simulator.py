@@ -11,9 +11,10 @@ from simulator.simulation import Simulation, simulate
 from support.harness import ROOT
 
 from grug.checkpoint.catalog import Catalog
-from grug.controller import attempt, checkpoints, warnings
+from grug.controller import checkpoints, preparing, snapshots, storing, warnings
 from grug.controller.hangs import Watchdog
 from grug.controller.state import Attempt, Phase
+from grug.protocol import SnapshotCopied, snapshot_name
 
 
 @pytest.mark.parametrize("seeds", [range(500), pytest.param(range(500, 5000), marks=pytest.mark.slow)], ids=str)
@@ -52,8 +53,8 @@ def expires_the_newest_checkpoint_too(patch):
 
 
 def does_not_tell_the_workers_of_a_skip(patch):
-    real = attempt.WorkerSpec
-    patch(attempt, "WorkerSpec", lambda **fields: real(**fields | {"skipped": []}))
+    real = preparing.WorkerSpec
+    patch(preparing, "WorkerSpec", lambda **fields: real(**fields | {"skipped": []}))
 
 
 def answers_a_save_with_an_older_checkpoint(patch):
@@ -85,8 +86,33 @@ def keeps_quiet_about_failing_saves(patch):
     patch(warnings, "raise_warning", lambda *arguments: False)
 
 
+def keeps_a_snapshot_that_is_not_finite(patch):
+    real = snapshots.taken
+    patch(snapshots, "taken", lambda state, rank, part: real(state, rank, replace(part, error=None)))
+
+
+def releases_a_snapshot_before_its_copies_are_made(patch):
+    real = snapshots.taken
+
+    def taken(state, rank, part):
+        real(state, rank, part)
+        snapshots.copied(state, rank, SnapshotCopied(snapshot_name(state.attempt.number, part.step)))
+
+    patch(snapshots, "taken", taken)
+
+
+def ends_without_storing_its_snapshot(patch):
+    patch(storing, "begin", lambda state: False)
+
+
 # Few seeds find these, so the search begins at one that does. If the seeds change, it only takes longer.
-LATE_SEEDS = {deletes_a_save_whose_commit_is_in_doubt: 2957, gives_a_commit_no_time_to_retry: 1282}
+LATE_SEEDS = {
+    deletes_a_save_whose_commit_is_in_doubt: 2957,
+    gives_a_commit_no_time_to_retry: 1282,
+    does_not_tell_the_workers_of_a_skip: 243,
+    keeps_a_snapshot_that_is_not_finite: 864,
+    releases_a_snapshot_before_its_copies_are_made: 426,
+}
 
 
 @pytest.mark.parametrize(
@@ -101,6 +127,9 @@ LATE_SEEDS = {deletes_a_save_whose_commit_is_in_doubt: 2957, gives_a_commit_no_t
         (deletes_a_save_whose_commit_is_in_doubt, promises.KEPT),
         (gives_a_commit_no_time_to_retry, promises.BLAME),
         (keeps_quiet_about_failing_saves, promises.WARNINGS),
+        (keeps_a_snapshot_that_is_not_finite, promises.STEPS),
+        (releases_a_snapshot_before_its_copies_are_made, promises.SNAPSHOTS),
+        (ends_without_storing_its_snapshot, promises.SNAPSHOTS),
     ],
 )
 def test_a_planted_bug_breaks_its_promise(plant, promise, monkeypatch):

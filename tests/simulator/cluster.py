@@ -1,9 +1,11 @@
 """The backend, its nodes and their supervisors, and the links that carry messages to and from the launcher."""
 
+import itertools
 from collections import defaultdict
 
 from grug import protocol
 from grug.controller import effects
+from simulator.memory import Memory
 from simulator.ranks import WatchedCommand, Worker
 
 
@@ -33,7 +35,10 @@ class Supervisor:
         self.cluster, self.sim, self.rank, self.node = cluster, cluster.sim, rank, node
         self.inbound, self.outbound = Link(self.sim, self.receive), Link(self.sim, self.sim.post)
         self.alive = True
-        self.prepared = self.process = None
+        self.prepared = self.process = self.port = None
+        self.memory = Memory(self)
+        self.standby = None
+        """The coordinator and the config that the waiting process was started with."""
 
     def send(self, attempt, message):
         if self.alive:
@@ -46,13 +51,23 @@ class Supervisor:
             return
         match message:
             case protocol.ReservePort():
-                self.send(attempt, protocol.PortReserved(20000))
+                self.port = self.port or next(self.cluster.ports)
+                self.send(attempt, protocol.PortReserved(self.port))
+            case protocol.Prepare(standby=True):
+                self.standby = _environment(message)
+                self.send(attempt, protocol.Standby(2000 + self.rank))
+            case protocol.StoreSnapshot():
+                self.memory.store(attempt, message)
+            case protocol.DropSnapshots():
+                self.memory.parts = {}
             case protocol.Prepare():
                 self.prepare(attempt, message)
             case protocol.Start() if self.prepared is not None:
                 kind = WatchedCommand if self.sim.scenario.program == "watched" else Worker
                 gang = self.cluster.gangs[attempt]
                 self.process = gang[self.rank] = kind(self, gang, self.prepared)
+                self.process.was_standby = self.standby == _environment(self.prepared)
+                self.standby = self.port = None
                 self.process.resume()
             case protocol.Kill():
                 self.prepared = self.process = None
@@ -88,6 +103,10 @@ class Supervisor:
             self.process.exit("lost")
 
 
+def _environment(order):
+    return order.rank.coordinator, order.spec.resolved["config"]["allocator"]
+
+
 class Cluster:
     def __init__(self, sim):
         self.sim = sim
@@ -96,6 +115,10 @@ class Cluster:
         """The processes of each attempt, by rank."""
         self.attempt = self.placements = 0
         self.broken = self.lost = False
+        self.given_up = set()
+        """The supervisors that the backend has reported lost."""
+        self.ports = itertools.count(20000)
+        self.copies_stalled_until = 0.0
         self.busy_until = 0.0
         """Until then, the last rank's device does not open."""
         self._nodes = []
@@ -110,7 +133,7 @@ class Cluster:
     def release(self):
         for supervisor in self.supervisors:
             supervisor.end()
-        self.supervisors = []
+        self.supervisors, self.given_up = [], set()
 
     def tell(self, message, rank=protocol.EVERY_RANK):
         self.sim.post(protocol.Envelope(self.attempt, rank, message))
@@ -120,20 +143,29 @@ class Cluster:
             return
         if isinstance(envelope.message, protocol.Place):
             self.attempt = envelope.attempt
-            if envelope.message.afresh or self.broken:
+            order = envelope.message
+            if not order.keep_memory and (order.afresh or self.broken or self.given_up):
                 self.release()
-            self.sim.clock.after(self.sim.rng.uniform(0.1, 3), self._place, envelope.attempt)
+            self.sim.clock.after(self.sim.rng.uniform(0.1, 3), self._place, envelope.attempt, order)
         elif envelope.rank == protocol.EVERY_RANK:
             for supervisor in self.supervisors:
                 supervisor.inbound.send(envelope)
-        else:
+        elif envelope.rank < len(self.supervisors):
             self.supervisors[envelope.rank].inbound.send(envelope)
 
-    def _place(self, attempt):
+    def _place(self, attempt, order):
         if self.lost or attempt != self.attempt:
             return
-        scenario = self.sim.scenario
-        if self.broken or not self.supervisors:
+        scenario, new = self.sim.scenario, []
+        if order.keep_memory and (order.afresh or self.broken or (self.given_up and not scenario.has_free_node)):
+            self.tell(protocol.MustMove())
+            return
+        if order.keep_memory:
+            new = sorted(each.rank for each in self.given_up)
+            for rank in new:
+                self.supervisors[rank].end()
+                self.supervisors[rank] = Supervisor(self, rank, self.supervisors[rank].node)
+        if self.broken or not self.supervisors or (self.given_up and not new):
             self.release()
             count = scenario.nodes[min(self.placements, len(scenario.nodes) - 1)]
             self.placements, self.broken = self.placements + 1, False
@@ -142,4 +174,6 @@ class Cluster:
                 Supervisor(self, rank, rank // scenario.ranks_per_node)
                 for rank in range(count * scenario.ranks_per_node)
             ]
-        self.tell(protocol.Placed(self._nodes))
+            new = list(range(len(self.supervisors)))
+        self.given_up = set()
+        self.tell(protocol.Placed(self._nodes, [], new))

@@ -74,7 +74,24 @@ def busy_device(sim, fault):
         sim.cluster.busy_until = sim.clock.now + min(fault.seconds, 15)
 
 
+@_on_supervisor
+def kill_standby(sim, fault, supervisor):
+    if supervisor.standby is not None:
+        supervisor.standby = None
+        supervisor.send(sim.cluster.attempt, protocol.Standby(None, "it was killed"))
+
+
 # Nodes and the network
+
+
+@_on_supervisor
+def rot(sim, fault, supervisor):
+    """Every snapshot in its memory fails its checksum."""
+    supervisor.memory.parts = {}
+
+
+def stall_copies(sim, fault):
+    sim.cluster.copies_stalled_until = sim.clock.now + fault.seconds
 
 
 @_on_supervisor
@@ -84,9 +101,9 @@ def lose_node(sim, fault, supervisor):
     on_node = [other for other in cluster.supervisors if other.node == supervisor.node]
 
     def notice():
-        if supervisor in cluster.supervisors:
-            cluster.broken = True
-            for other in on_node:
+        for other in on_node:
+            if other in cluster.supervisors:
+                cluster.given_up.add(other)
                 cluster.tell(protocol.Lost("The node has died."), other.rank)
 
     for other in on_node:
@@ -103,7 +120,7 @@ def partition(sim, fault, supervisor):
 
     def give_up():
         if supervisor in sim.cluster.supervisors:
-            sim.cluster.broken = True
+            sim.cluster.given_up.add(supervisor)
             sim.cluster.tell(protocol.Lost("The node does not answer."), supervisor.rank)
 
     sim.clock.after(sim.rng.uniform(0, 3), give_up)
@@ -209,6 +226,11 @@ def force_stop(sim, fault):
 def set(sim, fault):
     key = ["allocator.dirty_decay_ms", "checkpoint.every_steps"][fault.rank % 2]
     sim.post(events.SetRequest(sim.request_key("set"), {key: str(sim.rng.randint(1, 4))}))
+
+
+def set_snapshots(sim, fault):
+    every = sim.rng.choice(["null", "1", "3"])
+    sim.post(events.SetRequest(sim.request_key("set"), {"recovery.snapshot_every_steps": every}))
 
 
 def bad_set(sim, fault):

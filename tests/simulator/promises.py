@@ -4,13 +4,15 @@ The checks go by the simulated world, the events and the effects. Of the control
 and the status that it gives.
 """
 
+import json
+
 from grug import protocol
 from grug.controller import effects, events
 from grug.controller.state import Phase
 from grug.controller.status import run_status
 from grug.report.history import first_step, read_history
 from simulator.ranks import DEVICE_BUSY
-from simulator.scenario import CULPABLE, HARMLESS, PREEMPTIONS
+from simulator.scenario import CULPABLE, HARMLESS, OF_RECOVERY, PREEMPTIONS
 from simulator.storage import RUN_DIR
 
 _LONGEST_RUN_SECONDS = 5000
@@ -34,6 +36,7 @@ ANSWERS = "every request gets one true answer"
 BLAME = "a lone fault is blamed on the right rank"
 DEADLINES = "the run ends within its deadlines"
 VERDICT = "the verdict is true"
+SNAPSHOTS = "a lone fault costs at most the steps of two snapshots, and so does an end without workers"
 WARNINGS = "status says so for as long as saves fail"
 
 
@@ -50,6 +53,8 @@ class Promises:
         self.damaged, self.committing = set(), set()
         self.line = list(range(1, max(sim.scenario.stored_steps, default=0) + 1))
         """The steps that the run's history keeps."""
+        self.snapshots_are_sure = sim.scenario.recovery.snapshot_every_steps is not None
+        """Nothing has touched them, their copies or their cadence."""
         self.lost_steps = set()
         self.lost_preemption = False
         self.reported_at_stop = 0
@@ -58,15 +63,22 @@ class Promises:
         self.interrupts = 0
         self.forced_at = None
         self._version = -1
+        self._world_sizes = {}
+        """Of the checkpoints that are made from snapshots, whose keys may name another attempt."""
         self._phase, self._last_event_at, self._progress_at = None, 0.0, 0.0
         self._longest_silence = _longest_silences(sim.scenario)
 
     def fault_injected(self, fault, ranks):
-        if fault.kind not in HARMLESS and (ranks or fault.kind not in CULPABLE):
+        if fault.kind in (*OF_RECOVERY, "suspend"):
+            self.snapshots_are_sure &= fault.kind == "kill_standby"
+        elif fault.kind not in HARMLESS and (ranks or fault.kind not in CULPABLE):
             if self.sim.state.phase is Phase.DIAGNOSING and not self.harm:
                 # A watched command's slow step has missed its deadline, so this fault is not alone.
                 self.harm.append(("slow_step", None))
             self.harm.append((fault.kind, ranks))
+
+    def restored(self, process):
+        self._require_steps(process.model, process.finished_step, f"the model that rank {process.rank} restored")
 
     def message_lost(self, envelope):
         if envelope.rank == 0 and isinstance(envelope.message, protocol.StepDone | protocol.StepSeen):
@@ -111,6 +123,8 @@ class Promises:
             case effects.Send(protocol.Envelope(_, _, protocol.SaveEnded(step, committed))):
                 kinds = [warning["kind"] for warning in run_status(self.sim.state)["warnings"]]
                 require(("saves_failing" in kinds) != committed, WARNINGS, f"after step {step} it has {kinds}")
+            case effects.Send(protocol.Envelope(_, _, protocol.StoreSnapshot(name, _, key))):
+                self._world_sizes[key] = len(self.sim.cluster.gangs[int(name.rpartition("-")[2])])
             case effects.Commit(checkpoint):
                 self.committing.add(checkpoint.key)
                 self._require_line(checkpoint.step, f"at the commit of step {checkpoint.step}")
@@ -131,7 +145,9 @@ class Promises:
         for key, folder in self.storage.folders.items():
             if (commit := folder.commit) is not None and not folder.corrupt:
                 ranks = sorted(folder.shares)
-                world_size = len(self.sim.cluster.gangs.get(commit.checkpoint.attempt, [0]))
+                world_size = self._world_sizes.get(key) or len(
+                    self.sim.cluster.gangs.get(commit.checkpoint.attempt, [0])
+                )
                 require(ranks == list(range(world_size)), WHOLE, f"{key} has the shares of {ranks}, of {world_size}")
                 require(commit.world_size == world_size, WHOLE, f"{key} names {commit.world_size} ranks")
                 for model in folder.shares.values():
@@ -162,15 +178,23 @@ class Promises:
         if record.kind == "began":
             if self.is_worker and "first_step" not in fields:
                 saved = max((each.step for each in self.sound.values()), default=None)
-                require(
-                    fields["resumed_from"] == saved, STEPS, f"it resumed from {fields['resumed_from']}, not {saved}"
-                )
+                resumed, in_memory = fields["resumed_from"], fields["source"] in ("memory", "peer")
+                is_newest = resumed >= (saved or 0) if in_memory else resumed == saved
+                require(is_newest, STEPS, f"it resumed from {resumed}, with {saved} saved")
+                self._require_recent(resumed, "it resumed from")
             self.line = [step for step in self.line if step < first_step(fields)]
         elif record.kind == "step":
             require(not self.line or fields["step"] > self.line[-1], STEPS, f"{fields['step']} follows {self.line}")
             self.line.append(fields["step"])
         elif record.kind == "ended":
             self._check_blame(fields["failure"])
+
+    def _require_recent(self, step, what):
+        kinds = [kind for kind, _ in self.harm]
+        if self.snapshots_are_sure and len(kinds) == 1 and kinds[0] in CULPABLE:
+            has_copies = kinds[0] != "lose_node" or self.scenario.nodes[0] > 1
+            oldest = max(self.line, default=0) - 2 * self.scenario.recovery.snapshot_every_steps
+            require(not has_copies or (step or 0) >= oldest, SNAPSHOTS, f"{what} {step} after {self.line}")
 
     def _require_line(self, last, when):
         kept = sorted({step for step in self.line if step <= last} | {step for step in self.lost_steps if step <= last})
@@ -212,9 +236,11 @@ class Promises:
             process = self.sim.cluster.gangs[self.sim.cluster.attempt][rank]
             if key == "allocator.dirty_decay_ms":
                 value = process.allocator["dirty_decay_ms"]
+            elif key == "recovery.snapshot_every_steps":
+                value = process.snapshot_every
             else:
                 value = process.policy.every_steps if self.is_worker else None
-            require(value == int(text), ANSWERS, f"rank {rank} has {key}={value}, not {text}")
+            require(value == json.loads(text), ANSWERS, f"rank {rank} has {key}={value}, not {text}")
 
     # Failures
 
@@ -262,6 +288,8 @@ class Promises:
             else:
                 require(answer["checkpoint"] in [None, *self.storage.markers], ANSWERS, f"{answer} names no marker")
         trained = max(self.line, default=0)
+        if finish.state == "failed":
+            self._require_recent(saved, "it ended with step")
         if finish.state == "finished":
             last = max(set(range(scenario.steps + 1)) - self.storage.skips)
             if self.is_worker:
@@ -299,6 +327,7 @@ def _longest_silences(scenario):
         Phase.AWAITING_CAUSE: 3,
         Phase.SALVAGING: max(save, 30),
         Phase.KILLING: 90,
+        Phase.STORING: save,
         Phase.CLOSING: max(save, 5),
         Phase.ENDED: 0,
     }

@@ -7,7 +7,7 @@ import signal
 from dataclasses import replace
 
 from grug import CheckpointConfig, protocol
-from grug.checkpoint.cadence import is_due
+from grug.checkpoint.cadence import is_due, passes_multiple
 from grug.checkpoint.catalog import Checkpoint
 from grug.errors import EXIT_STOPPED
 
@@ -46,6 +46,7 @@ class Process:
         self.place, self.condition = _USER, None
         self.collectives = self.finished_step = 0
         self.pending_error = None
+        self.order, self.was_standby = order, False
         self.thread = self.main()
 
     def send(self, message):
@@ -139,6 +140,9 @@ class Worker(Process):
         self.joined = self.asked = self.saving = self.poisoned = False
         self.offers, self.orders, self.model, self.passed = [], [], (), 0
         self.current_step = None
+        self.snapshot_every = order.spec.resolved["config"]["recovery"]["snapshot_every_steps"]
+        self.kept = self.snapshotting = None
+        """The names of the snapshot that counts, and of the one under way."""
         super().__init__(supervisor, gang, order)
 
     def sigterm(self):
@@ -159,6 +163,11 @@ class Worker(Process):
                 self.orders.append(message)
             case protocol.SaveEnded():
                 self.saving = False
+            case protocol.SnapshotEnded(_, kept):
+                if kept and self.snapshotting:
+                    self.kept = self.snapshotting
+                    self.supervisor.memory.keep_own(self.kept)
+                self.snapshotting = None
             case _:
                 super().receive(message)
         self.wake()
@@ -166,7 +175,7 @@ class Worker(Process):
     def main(self):
         try:
             yield from self.start_python()
-            yield self.scenario.import_seconds
+            yield 0 if self.was_standby else self.scenario.import_seconds
             self.joined = True
             self.send(protocol.Join(1000 + self.rank))
             self.open_device("launch")
@@ -199,8 +208,15 @@ class Worker(Process):
         while True:
             yield from self.wait(_GRUG, lambda: self.offers)
             offer = self.offers.pop(0)
+            if offer.snapshot is not None:
+                yield 0.1
+                self.model, from_peer = self.supervisor.memory.open(offer) or (None, False)
+                self.kept = offer.snapshot
+                self.send(protocol.WantCheckpoint("it is not there" if self.model is None else None, from_peer))
+                continue
             if offer.key is None:
                 break
+            self.kept = None
             answers = []
             self.request(1, lambda error, answers=answers: (answers.append(error), self.wake()), "start_timeout")
             yield from self.wait(_GRUG, lambda answers=answers: answers)
@@ -213,6 +229,8 @@ class Worker(Process):
                 self.model = folder.shares[0]
                 self.send(protocol.WantCheckpoint())
         self.finished_step = self.passed = offer.step
+        self.model, self.kept = (self.model, self.kept) if offer.step else ((), None)
+        self.sim.promises.restored(self)
         self.send(protocol.Ready())
 
     def train(self):
@@ -236,11 +254,15 @@ class Worker(Process):
             self.orders = [order for order in self.orders if order.step > step]
             for order in due:
                 if order.cadence is not None:
-                    self.policy = replace(self.policy, **order.cadence)
+                    cadence = dict(order.cadence)
+                    self.snapshot_every = cadence.pop("snapshot_every_steps", self.snapshot_every)
+                    self.policy = replace(self.policy, **cadence)
                     self.send(protocol.Cadence(order.cadence))
             at_end = step == steps[-1] and self.policy.at_end
             if any(order.save for order in due) or at_end or is_due(previous, step, self.policy):
                 yield from self.save(step)
+            elif step < steps[-1] and passes_multiple(previous, step, self.snapshot_every):
+                yield from self.snapshot(step)
             if step < steps[-1] and any(order.then_stop for order in due):
                 return True
         return False
@@ -250,12 +272,24 @@ class Worker(Process):
         yield seconds
         self.send(replace(message, ended=True))
 
+    def snapshot(self, step):
+        yield from self.wait(_GRUG, lambda: not self.snapshotting)
+        self.snapshotting = protocol.snapshot_name(self.spec.attempt, step)
+        self.send(protocol.SnapshotStarted(step))
+        self.supervisor.memory.keep_own(self.kept)
+        yield 0.05
+        model, error = ((*self.model, "NaN"), "it is not finite") if self.poisoned else (self.model, None)
+        self.supervisor.memory.take(self.order, protocol.SnapshotTaken(step, previous=self.kept, error=error), model)
+
     def save(self, step):
         self.send(protocol.Busy("save", step=step))
         yield from self.wait(_GRUG, lambda: not self.saving)
         self.saving, model, began = True, self.model, self.sim.clock.now
         self.send(protocol.SaveStarted(step))
-        yield 0.05
+        if self.snapshot_every:
+            yield from self.snapshot(step)
+        else:
+            yield 0.05
 
         def written(error):
             if self.alive and not self.frozen:

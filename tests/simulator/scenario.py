@@ -2,9 +2,9 @@
 
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from grug import CheckpointConfig, Duration, FaultsConfig
+from grug import CheckpointConfig, Duration, FaultsConfig, RecoveryConfig
 
 DEADLINES = {"start_timeout": Duration(40), "step_timeout": Duration(12), "save_timeout": Duration(25)}
 
@@ -24,6 +24,8 @@ HARMLESS = (
     "brief_outage",
     "busy_device",
 )
+# These have a part only in runs with standbys or snapshots, and do no harm by themselves.
+OF_RECOVERY = ("kill_standby", "rot", "stall_copies", "set_snapshots")
 OTHERS = (
     *("oom", "nan", "corrupt", "lose_backend", "take_lease"),
     *("partition", "long_delay", "drop_from", "drop_to", "cut_from", "cut_to", "outage", "refusal", "stall"),
@@ -34,6 +36,7 @@ MOMENTS = (
     *("AWAITING_CAUSE", "SALVAGING", "KILLING", "SETTLING", "CLOSING", "Commit", "Delete", "StoreChange"),
     *("Offer", "AskPosition", "AtStep", "SaveStarted", "ShareSaved", "SaveEnded", "Leaving"),
 )
+RECOVERY_MOMENTS = ("SnapshotStarted", "SnapshotTaken", "SnapshotCopied", "SnapshotEnded")
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,9 @@ class Scenario:
     """The checkpoints of an earlier launch."""
     checkpoint: CheckpointConfig = field(default_factory=lambda: CheckpointConfig(every_steps=2))
     policy: FaultsConfig = field(default_factory=lambda: FaultsConfig(**DEADLINES))
+    recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
+    has_free_node: bool = True
+    """A lost node is replaced at once, so the others can keep their supervisors."""
     time_limit: Duration | None = None
     step_pattern: str | None = r"step (\d+)"
     step_seconds: float = 1.0
@@ -79,6 +85,28 @@ class Scenario:
 
 
 def from_seed(seed):
+    """Every third seed has snapshots, and half of those have standbys."""
+    scenario, rng = _without_recovery(seed), random.Random(f"recovery {seed}")
+    if seed % 3:
+        return scenario
+    if rng.random() < 0.4:
+        kind, moment = rng.choice((*CULPABLE, "lose_node", "lose_node")), rng.choice(RECOVERY_MOMENTS)
+        faults = [_fault(rng, kind, moment, rng.randint(2, 6), rng.choice([0, 0.1]))]
+    else:
+        faults = [*scenario.faults, *_timed(rng, rng.choices(OF_RECOVERY, k=rng.choice([0, 1, 2])), 25)]
+    if len(faults) > 1 and rng.random() < 0.3:
+        faults[1] = replace(faults[1], on="STORING", nth=1, after=rng.choice([0, 0.5]))
+    return replace(
+        scenario,
+        faults=tuple(faults),
+        program=rng.choice(["built-in", "script"]),
+        recovery=RecoveryConfig(standby=rng.random() < 0.5, snapshot_every_steps=rng.choice([1, 1, 2, 3])),
+        has_free_node=rng.random() < 0.6,
+        checkpoint=replace(scenario.checkpoint, every_steps=rng.choice([None, None, 3, 5])),
+    )
+
+
+def _without_recovery(seed):
     rng = random.Random(f"scenario {seed}")
     steps, step_seconds = rng.randint(3, 10), rng.uniform(0.3, 2)
     usual = 8 + steps * step_seconds

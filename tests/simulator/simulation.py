@@ -153,6 +153,7 @@ def _config(scenario):
         cluster=ClusterConfig(nodes=scenario.nodes[0], processes_per_node=scenario.ranks_per_node),
         checkpoint=scenario.checkpoint,
         faults=scenario.policy,
+        recovery=scenario.recovery,
         watch=WatchConfig(scenario.step_pattern, markers),
     )
 

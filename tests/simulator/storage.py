@@ -1,5 +1,6 @@
 """The run directory, which can be slow, refuse, or act and then lose its answer."""
 
+import json
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -152,12 +153,12 @@ class Storage:
     def _store_change(self, effect):
         config, changes = effect.resolved.config, []
         for key, text in effect.overrides.items():
-            if not text.isdecimal():
+            if not (text.isdecimal() or text == "null"):
                 return events.StorageFailed(effect, f"{key}={text} is not a number.", refused=True)
             name, setting = key.split(".")
-            section = getattr(config, name)
-            changes.append({"key": key, "before": getattr(section, setting), "after": int(text), "before_origin": ""})
-            config = replace(config, **{name: replace(section, **{setting: int(text)})})
+            section, value = getattr(config, name), json.loads(text)
+            changes.append({"key": key, "before": getattr(section, setting), "after": value, "before_origin": ""})
+            config = replace(config, **{name: replace(section, **{setting: value})})
         self.changes.append(effect.overrides)
         return events.ChangeStored(replace(effect.resolved, config=config), changes)
 

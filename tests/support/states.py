@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from support.meshes import mesh_of
+from support.snapshots import take
 
+from grug.checkpoint.arrays.from_snapshot import SnapshotReader
 from grug.checkpoint.arrays.reader import restore
 from grug.checkpoint.arrays.writer import Writer
 from grug.storage import open_store
@@ -40,7 +42,7 @@ class Run:
 
 
 def assert_resumes_exactly(run, step):
-    """Steps 3 and 4 from a checkpoint of step 2 give the same bits and types as without it."""
+    """Steps 3 and 4 from a checkpoint of step 2, or a snapshot of it, give the same bits and types as without it."""
 
     def contents(state):
         arrays = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
@@ -48,6 +50,11 @@ def assert_resumes_exactly(run, step):
         return [(str(jax.typeof(array)), np.asarray(array).tobytes()) for array in plain]
 
     run.check(state := step(run.state))
-    assert run.save(state := step(state)) == ()
-    assert contents(step(step(run.resume()))) == contents(step(step(state)))
+    state = step(state)
+    assert run.save(state) == ()
+    snapshot, diverged, _ = take(state, run.initial.resume_info(state, run.warnings.append))
+    unbroken, mesh = contents(step(step(state))), mesh_of(expert=4)
+    assert contents(step(step(run.resume()))) == unbroken
+    assert contents(step(step(SnapshotReader(snapshot, describe(run.init_state, mesh), mesh).restore()))) == unbroken
+    assert diverged == ()
     assert run.warnings == []

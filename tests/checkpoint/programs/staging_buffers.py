@@ -42,8 +42,8 @@ class AfterASave(WatchBuffers):
         save = Saver.save
 
         # worker.wait_for_save() would also give up the buffers that the test looks for.
-        def save_and_wait(saver, *arguments):
-            save(saver, *arguments)
+        def save_and_wait(saver, *arguments, **options):
+            save(saver, *arguments, **options)
             saver.wait_quietly()
 
         Saver.save = save_and_wait

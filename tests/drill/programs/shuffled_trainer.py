@@ -1,7 +1,7 @@
-"""The trainer of scripts/stress-checkpoints. It logs each step that it begins, and waits after the one in `limit`."""
+"""A trainer whose every loss depends on all of its state: `shuffled_trainer.py [forgetful]`."""
 
-import signal
-from pathlib import Path
+import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -56,14 +56,13 @@ with grug.Worker.start() as worker:
         return {"weights": list(weights), "momenta": list(0 * weights), "count": 0.0, "key": jax.random.key(7)}
 
     loader = Loader(worker.rank)
-    worker.track("loader", loader.get_state, loader.set_state)
+    if "forgetful" not in sys.argv:
+        worker.track("loader", loader.get_state, loader.set_state)
     state = worker.restore_or_init(jax.jit(init, out_shardings=layout))
     step_once = jax.jit(train_step, donate_argnums=0, out_shardings=(layout, whole))
-    limit = int(Path("limit").read_text())
-    with open(f"steps-{worker.rank}", "w", buffering=1) as steps:
-        for step in worker.steps():
-            print(step, file=steps)
-            while step > limit:
-                signal.pause()
-            state, loss = step_once(state, jax.make_array_from_process_local_data(split, next(loader)))
-            worker.finish_step(state, loss=loss)
+    for step in worker.steps():
+        state, loss = step_once(state, jax.make_array_from_process_local_data(split, next(loader)))
+        worker.finish_step(state, loss=loss)
+        # A fault takes a moment to arrive, and must find steps left.
+        if worker.config.run.dir.endswith("/broken"):
+            time.sleep(0.05 * (step / worker.config.run.steps > 0.8) + 0.01)
