@@ -40,3 +40,12 @@ def interleaved(cases: Mapping[str, Callable[[], Result]], repeats: int) -> dict
 
 def median_cost(costs: Sequence[Cost]) -> Cost:
     return Cost(*map(statistics.median, zip(*costs, strict=True)))
+
+
+def spread(values: list[float]) -> str:
+    text = "{:,.0f}".format if max(values) >= 100 else "{:.2f}".format
+    return f"{text(statistics.median(values))} ({text(min(values))} to {text(max(values))})"
+
+
+def judge(figure: str, ratio: float, target: float) -> None:
+    print(f"{figure}: {ratio:.3f}, target {target:g}: {'met' if ratio <= target else 'MISSED'}", flush=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1]))
 from cases import HERE, ON_FOUR_DEVICES, ROOT, call, levanter_python, run_case
 from chart import chart
-from measure import GRUG, interleaved
+from measure import GRUG, interleaved, judge, spread
 
 Results = dict[str, list[dict[str, float]]]
 
@@ -40,15 +40,6 @@ def show(results: Results) -> None:
         print(f"| {case} | {' | '.join(cells)} |", flush=True)
 
 
-def spread(values: list[float]) -> str:
-    text = "{:,.0f}".format if max(values) >= 100 else "{:.2f}".format
-    return f"{text(statistics.median(values))} ({text(min(values))} to {text(max(values))})"
-
-
-def judge(figure: str, ratio: float, target: float) -> None:
-    print(f"{figure}: {ratio:.3f}, target {target:g}: {'met' if ratio <= target else 'MISSED'}", flush=True)
-
-
 def peers(options: argparse.Namespace) -> None:
     cases = {
         "grug": partial(run_case, "grug", restore=True),
@@ -58,8 +49,8 @@ def peers(options: argparse.Namespace) -> None:
     }
     show(results := interleaved(cases, options.repeats))
     for figure, peer, target in [
-        *(("added_seconds", "Levanter", 0.4), ("added_seconds", "Plain write", 1.25)),
-        *(("worst_step_seconds", "Levanter", 0.25), ("worst_step_seconds", "Orbax", 0.5)),
+        *(("added_seconds", "Levanter", 0.3), ("added_seconds", "Plain write", 1.25)),
+        *(("worst_step_seconds", "Levanter", 0.1), ("worst_step_seconds", "Orbax", 0.5)),
         ("restore_seconds", "Levanter", 1),
     ]:
         judge(f"{figure} over {peer}'s", median(results, "grug", figure) / median(results, peer, figure), target)

@@ -11,6 +11,7 @@ from grug.config.hardware import Problem
 from grug.config.nearest import suggest
 from grug.config.profiles import PROFILES
 from grug.config.resolved import Resolved
+from grug.config.schema import recovery_of
 from grug.config.tree import COMMAND_LINE, DEFAULT
 
 MAX_WORKERS = 100_000
@@ -23,7 +24,7 @@ def config_problems(resolved: Resolved, invalid_sections: Set[str]) -> list[str]
         *_run_problems(resolved),
         *_cluster_problems(resolved, invalid_sections),
         *resolved.config.watch.problems(),
-        *resolved.config.recovery.problems(),
+        *recovery_of(resolved.config).problems(),
     ]
     problems = [f"{resolved.origins.get(key, DEFAULT)}: {message}" for key, message in found]
     known = placeholders.config_values(resolved.plain_config())

@@ -34,3 +34,8 @@ class LaunchConfig:
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     # Keyword-only, so that the fields of a user's subclass keep their positions.
     recovery: RecoveryConfig = field(default_factory=RecoveryConfig, kw_only=True)
+
+
+def recovery_of(config: LaunchConfig) -> RecoveryConfig:
+    """A user's subclass may have had a `recovery` of its own before grug did. That stays theirs."""
+    return config.recovery if isinstance(config.recovery, RecoveryConfig) else RecoveryConfig()

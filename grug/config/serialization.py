@@ -28,7 +28,9 @@ def from_plain(data: Any, kind: Kind) -> Any:
         return data
     if kind.form == "section":
         kinds = fields_of(kind.cls)
-        return kind.cls(**{name: from_plain(child, kinds[name]) for name, child in data.items() if name in kinds})
+        return kind.cls(
+            **{name: from_plain(child, kinds[name]) for name, child in data.items() if _fits(child, kinds.get(name))}
+        )
     if kind.form == "mapping":
         return {name: from_plain(child, kind.item) for name, child in data.items()}
     if kind.form == "list":
@@ -40,11 +42,16 @@ def unknown_settings(data: Mapping[str, Any], section: type) -> dict[str, Any]:
     """The part of `data` that `from_plain` skips."""
     kinds, unknown = fields_of(section), {}
     for name, child in data.items():
-        if name not in kinds:
+        if not _fits(child, kinds.get(name)):
             unknown[name] = child
         elif kinds[name].form == "section" and child and (inner := unknown_settings(child, kinds[name].cls)):
             unknown[name] = inner
     return unknown
+
+
+def _fits(data: Any, kind: Kind | None) -> bool:
+    """A user's own setting may have the name of a section that grug has gained since."""
+    return kind is not None and (kind.form != "section" or data is None or isinstance(data, Mapping))
 
 
 def with_section(config: LaunchConfig, name: str, data: Mapping[str, Any]) -> LaunchConfig:

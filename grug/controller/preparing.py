@@ -35,7 +35,7 @@ def keep_standbys(state: State) -> None:
     A process's environment is fixed when it starts, so the next attempt's port is reserved now.
     """
     attempt, standbys = state.attempt, state.attempt.standbys
-    if not state.config.recovery.standby or standbys.resolved is state.resolved or standbys.refused:
+    if not state.recovery.standby or standbys.resolved is state.resolved or standbys.refused:
         return
     # Any other command has nowhere to wait, and would train beside the worker.
     if attempt.kind is not Kind.WORKER or not attempt.ranks[0].step or attempt.left:
@@ -49,7 +49,7 @@ def keep_standbys(state: State) -> None:
 
 
 def refuse_standbys(state: State) -> None:
-    if state.config.recovery.standby and not state.attempt.standbys.refused:
+    if state.recovery.standby and not state.attempt.standbys.refused:
         state.warn(
             "recovery.standby is not used: the command starts JAX before grug.Worker.start(), so a standby would "
             "take the devices from the worker. Move that call ahead of anything that uses a device."

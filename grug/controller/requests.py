@@ -165,7 +165,7 @@ def advance_change(state: State) -> None:
         # A cadence that was stored while a command was starting cannot reach it.
         reached = not change.cadence or strategy(state).follows_cadence
         ranks = [rank.rank for rank in _training_ranks(state)] if reached else []
-        if state.config.recovery.snapshot_every_steps is None and state.snapshots.use_memory:
+        if state.recovery.snapshot_every_steps is None and state.snapshots.use_memory:
             # Their memory is released after the next save.
             state.attempt.barrier.save_soon()
         _end_change(state, changes=change.stored, read_back=ranks)

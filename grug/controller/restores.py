@@ -95,7 +95,7 @@ def _carry_cadence_over(state: State, snapshot: Snapshot) -> None:
     is_late = policy.every_time is not None and state.now - (state.stored_at or 0) >= policy.every_time
     attempt.owes_save = is_late or is_due(state.saved_step or 0, snapshot.step, policy)
     attempt.barrier.count_from(state.stored_at)
-    if attempt.owes_save or state.config.recovery.snapshot_every_steps is None:
+    if attempt.owes_save or state.recovery.snapshot_every_steps is None:
         attempt.barrier.save_soon()
 
 

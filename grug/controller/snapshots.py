@@ -83,7 +83,7 @@ def attempt_ended(state: State) -> None:
 
 def release_if_unwanted(state: State) -> None:
     """With snapshots turned off, their memory goes once it holds no step that storage lacks."""
-    is_off = state.config.recovery.snapshot_every_steps is None
+    is_off = state.recovery.snapshot_every_steps is None
     if is_off and state.snapshots.use_memory and state.unstored_snapshot is None and state.attempt.snapshot is None:
         state.snapshots.keep_only(None)
         state.snapshots.use_memory = False

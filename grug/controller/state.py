@@ -9,7 +9,8 @@ from typing import Any
 
 from grug.checkpoint.catalog import Catalog, Checkpoint
 from grug.config.resolved import Resolved
-from grug.config.schema import LaunchConfig
+from grug.config.schema import LaunchConfig, recovery_of
+from grug.config.sections.recovery import RecoveryConfig
 from grug.controller.effects import Effect, Record, Say, Send, Warn
 from grug.controller.events import Request, SetRequest, SettingChange, StopRequest
 from grug.controller.failures import Failure
@@ -390,6 +391,10 @@ class State:
     @property
     def config(self) -> LaunchConfig:
         return self.resolved.config
+
+    @property
+    def recovery(self) -> RecoveryConfig:
+        return recovery_of(self.config)
 
     @property
     def saved_step(self) -> int | None:

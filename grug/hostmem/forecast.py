@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from grug import shapes
-from grug.config.schema import LaunchConfig
+from grug.config.schema import LaunchConfig, recovery_of
 from grug.config.sections.cluster import ClusterConfig
 from grug.config.units import size
 
@@ -110,10 +110,10 @@ def _per_process(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, int
         # The compiler frees it before the first step, but only an allocator with no decay returns it that soon.
         returned = config.allocator.kind == "jemalloc" and config.allocator.dirty_decay_ms == 0
         items["cpu_compiler"] = max(_MLIR_BYTES - staging - step_scratch, 0) if returned else _MLIR_BYTES
-    if config.recovery.standby:
+    if recovery_of(config).standby:
         # A user's code runs up to `Worker.start()`, and may load anything.
         items["standby"] = runtime if config.run.command is not None else _STANDBY[cluster.profile.platform]
-    if config.recovery.snapshot_every_steps is not None:
+    if recovery_of(config).snapshot_every_steps is not None:
         # A save is then written from a snapshot, and needs no buffers of its own.
         items["snapshots"], staging = own * snapshot_slots(cluster), 0
     return items | {

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from grug.config.loading import load
 from grug.config.resolved import Resolved
-from grug.config.schema import LaunchConfig
+from grug.config.schema import LaunchConfig, recovery_of
 from grug.errors import ConfigError
 from grug.hostmem.forecast import forecast
 from grug.hostmem.process import node_memory
@@ -36,7 +36,7 @@ def ready_to_run(source: Resolved | LaunchConfig) -> Resolved:
     if config.run.init_from is not None:
         run = replace(config.run, init_from=open_store(config.run.init_from).url)
         resolved = replace(resolved, config=replace(config, run=run))
-    if (cache := config.recovery.cache_location) is not None:
-        recovery = replace(config.recovery, compile_cache=open_store(cache).url)
+    if (cache := recovery_of(config).cache_location) is not None:
+        recovery = replace(recovery_of(config), compile_cache=open_store(cache).url)
         resolved = replace(resolved, config=replace(resolved.config, recovery=recovery))
     return in_directory(resolved, open_store(str(config.run.dir)).url)

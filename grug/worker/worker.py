@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from grug.checkpoint.arrays.manifest import ResumeInfo
 from grug.checkpoint.cadence import is_due, passes_multiple, steps_until_due
 from grug.config.resolved import Resolved
-from grug.config.schema import LaunchConfig
+from grug.config.schema import LaunchConfig, recovery_of
 from grug.config.serialization import plain, with_section
 from grug.config.units import Duration
 from grug.errors import EXIT_STOPPED, ConfigError, RunFailed
@@ -58,7 +58,7 @@ class Worker:
             )
         self.mesh = mesh if isinstance(mesh, Mesh) else mesh()
         self._snapshotter = Snapshotter(link, self.rank, self.world_size)
-        self._snapshot_every = self.config.recovery.snapshot_every_steps
+        self._snapshot_every = recovery_of(self.config).snapshot_every_steps
         self._saver = Saver(link, self.config, self.rank, self._snapshotter)
         self._barrier = StepBarrier(link)
         self._tracks = Tracks(link)

@@ -1,4 +1,4 @@
-"""The README's chart: a panel of bars for each figure."""
+"""The README's charts: a panel of bars for each figure."""
 
 from collections.abc import Mapping
 
@@ -20,6 +20,6 @@ def chart(panels: Mapping[str, Mapping[str, float]]) -> str:
             shapes.append(f'<text x="{left + width + 6:.1f}" y="{top + 14}">{text}</text>')
             if column == 0:
                 shapes.append(f'<text x="{left - 8}" y="{top + 14}" text-anchor="end">{name}</text>')
-    size = f'width="{LABELS + PANEL * len(panels)}" height="146"'
+    size = f'width="{LABELS + PANEL * len(panels)}" height="{42 + 26 * max(map(len, panels.values()))}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13" fill="#1c2128">'
     return "\n".join([head, f'<rect {size} fill="#fff"/>', *shapes, "</svg>\n"])
