@@ -1,13 +1,19 @@
 """Blocks of memory that outlive a worker. They have no name, so the kernel frees them when their holders are gone."""
 
+import ctypes
 import itertools
 import os
+import sys
 import tempfile
+import weakref
 from collections.abc import Callable
+from typing import BinaryIO
 
 import psutil
 
 from grug.config.units import size
+
+_CLOSE_ON_EXEC = 1
 
 _numbers = itertools.count(1)
 
@@ -21,19 +27,14 @@ class Slot:
 
     def __init__(self) -> None:
         self.number = next(_numbers)
-        if hasattr(os, "memfd_create"):
-            self._file = os.fdopen(os.memfd_create("grug-snapshot"), "r+b", buffering=0)
-        else:
-            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - it lasts as long as the slot.
+        self._file = _unnamed_memory()
+        # Not sooner, since a thread that is still copying from it must not find another file under its descriptor.
+        weakref.finalize(self, self._file.close)
         self.holds: tuple[str, int] | None = None
         """The name of the snapshot, and the rank whose part it is."""
         self.filling: tuple[str, int] | None = None
         """The same, while it is being copied here."""
         self.size = 0
-
-    def __del__(self) -> None:
-        # Not sooner, since a thread that is still copying from it must not find another file under its descriptor.
-        self._file.close()
 
     @property
     def descriptor(self) -> int:
@@ -63,3 +64,12 @@ class Slots:
         if (slot := self.find(lambda slot: not is_needed(slot))) is None:
             self._slots.append(slot := Slot())
         return slot
+
+
+def _unnamed_memory() -> BinaryIO:
+    if sys.platform != "linux":
+        return tempfile.TemporaryFile(buffering=0)
+    # A Python that was built against an old C library, as conda's are, lacks os.memfd_create.
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"grug-snapshot", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "r+b", buffering=0)

@@ -47,8 +47,11 @@ def _with_attribute_access(data: Any) -> Any:
     return tuple(map(_with_attribute_access, data)) if isinstance(data, list) else data
 
 
-def _with_extra_fields(section: Any, extra: Mapping[str, Any]) -> Any:
+def _with_extra_fields(section: Any, extra: Any) -> Any:
     """A copy of `section`, as an instance of a generated subclass that also has the settings in `extra`."""
+    if not isinstance(extra, Mapping):
+        # The user's own setting has the name of one of grug's sections.
+        return _with_attribute_access(extra)
     if not extra:
         return section
     base: type = type(section)

@@ -4,6 +4,7 @@ import mmap
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,11 +41,9 @@ class _Slot:
 
     def __init__(self, number: int, descriptor: int, size: int) -> None:
         self.number, self.file = number, os.fdopen(descriptor, "rb", buffering=0)
+        weakref.finalize(self, self.file.close)
         flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
         self.memory = np.frombuffer(mmap.mmap(descriptor, size, flags), np.uint8)
-
-    def __del__(self) -> None:
-        self.file.close()
 
 
 class Snapshotter:

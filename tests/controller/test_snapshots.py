@@ -24,7 +24,7 @@ def policy(**faults):
 
 
 def resumes(run):
-    return [(each["resumed_from"], each.get("source")) for each in run.records("began")][1:]
+    return [(each["resumed_from"], each["source"]) for each in run.records("began")][1:]
 
 
 def stored(run):
@@ -44,7 +44,7 @@ def sent(run, kind):
         ([Fault("lose_node", "step 8", rank=1, seconds=5)], {"has_free_node": False}, (6, "storage")),
         ([Fault("rot", "step 8", rank=1), Fault("kill", "rot")], {}, (6, "peer")),
         ([Fault("rot", "step 8", rank=1), Fault("rot", "step 8"), Fault("kill", "rot", 2)], {}, (None, None)),
-        ([Fault("lose_backend", "step 8", seconds=1)], {"stored_steps": (2,)}, (2, "storage")),
+        ([Fault("lose_backend", "step 8", seconds=1)], {"checkpoint": CheckpointConfig(every_steps=4)}, (4, "storage")),
         # Every rank has its part of step 8, and the copies are on their way.
         ([Fault("stall_copies", "step 8"), Fault("kill", "step 10")], {}, (8, "memory")),
         ([Fault("stall_copies", "step 8"), Fault("lose_node", "step 10", seconds=2)], {}, (6, "peer")),

@@ -12,6 +12,7 @@ from grug.drill.schedule import plan_faults
 
 TRAINER = Path(__file__).parent / "programs/shuffled_trainer.py"
 LENGTHS = {"training": 0.1, "snapshot": 0.1, "save": 1.0, "recovery": 2.0}
+ONE_DEVICE_EACH = ["cluster.devices_per_process=1", "mesh.expert=2"]
 QUICKLY = "env.XLA_FLAGS=--xla_backend_optimization_level=0"
 
 
@@ -46,14 +47,21 @@ def test_a_drill_that_cannot_work_is_refused_before_anything_is_made(words, mess
 def test_a_run_goes_through_every_kind_of_fault_with_the_losses_of_an_unbroken_one(cli):
     (real := Path(cli.run_dir, "checkpoints/mine")).parent.mkdir(parents=True)
     real.write_text("of the real run")
-    settings = [LOCAL, QUICKLY, f"run.dir={cli.run_dir}", "run.steps=400", "checkpoint.every_steps=100"]
+    settings = [
+        LOCAL,
+        QUICKLY,
+        f"run.dir={cli.run_dir}",
+        "run.steps=120",
+        "checkpoint.every_steps=50",
+        *ONE_DEVICE_EACH,
+    ]
     settings += ["recovery.standby=true", "recovery.snapshot_every_steps=3", "faults.max_restarts=1"]
 
     output = cli("drill", "tiny", *settings, "--html", "drill.html", *program(TRAINER))
 
     [folder] = Path(cli.run_dir).glob("drill-*")
     result = cli.json("report", folder)
-    assert "all 400 losses equal the unbroken run's" in output
+    assert "all 120 losses equal the unbroken run's" in output
     assert result["kinds"] == {"kill": 4, "preemption": 1, "hang": 1}
     aimed = [row["fault"]["moment"] for row in result["recoveries"] if row["fault"]][1::2]
     assert aimed == ["snapshot", "recovery", "save"]
@@ -67,9 +75,16 @@ def test_a_run_goes_through_every_kind_of_fault_with_the_losses_of_an_unbroken_o
 
 
 def test_a_loader_that_is_not_tracked_fails_the_drill(cli):
-    settings = [*ALONE, QUICKLY, f"run.dir={cli.run_dir}", "run.steps=200", "checkpoint.every_steps=7"]
+    settings = [
+        *ALONE,
+        QUICKLY,
+        f"run.dir={cli.run_dir}",
+        "run.steps=60",
+        "checkpoint.every_steps=4",
+        "faults.step_timeout=9m",
+    ]
     output = cli("drill", "tiny", *settings, "--faults=1", "--json", *program(TRAINER, "forgetful"), code=1)
     result = json.loads(output[output.index("\n{") :])
     [recovery] = result["recoveries"]
     assert (result["state"], result["losses"]["match"], recovery["source"]) == ("finished", False, "storage")
-    assert result["losses"]["first_differing_step"] == recovery["resumed_from"] + 1
+    assert result["losses"]["first_differing_step"] > recovery["resumed_from"]

@@ -56,7 +56,7 @@ def test_a_standby_takes_over_from_memory_and_storage_stands_behind_a_damaged_sn
     assert all(worker["allocator"]["kind"] == "jemalloc" for worker in status["workers"])
     first, second = (start["env"] for start in starts(cli, 1))
     assert {name for name in first | second if first.get(name) != second.get(name)} <= {
-        *("GRUG_COORDINATOR", "GRUG_SUPERVISOR", "PYTHONPATH", "LD_PRELOAD")
+        *("GRUG_COORDINATOR", "GRUG_COORDINATOR_PORT", "GRUG_SUPERVISOR")
     }
     stored = json.loads(Path(cli.run_dir, "attempts/0002/environment.json").read_text())["workers"][1]["env"]
     assert stored.items() <= second.items()
