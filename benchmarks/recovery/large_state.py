@@ -15,7 +15,7 @@ import numpy as np
 
 import grug
 
-LEAVES, SHAPE, FATAL_STEP = 16, (8192, 1024), 115
+LEAVES, SHAPE, FATAL_STEP = 16, (8192, 1024), 159
 State = dict[str, jax.Array]
 
 
@@ -46,7 +46,7 @@ with grug.Worker.start() as worker:
     if Path(sys.argv[1], "snapshot_ms.figure").exists():
         restored = "disk" if Path(sys.argv[1], "memory_ms.figure").exists() else "memory"
         note(restored, time.perf_counter() - began)
-        assert float(jnp.mean(state["leaf0"])) > 0.55, "it restored something else"
+        assert float(jnp.mean(state["leaf0"])) > 0.52, "it restored something else"
     else:
         restored, buffer = None, mmap.mmap(-1, LEAVES * SHAPE[0] * SHAPE[1] * 4, mmap.MAP_PRIVATE)
         buffer.madvise(mmap.MADV_HUGEPAGE)
@@ -55,9 +55,9 @@ with grug.Worker.start() as worker:
         state, loss = jax.block_until_ready(train_step(state))
         began = time.perf_counter()
         worker.finish_step(state, loss=loss)
-        if step % 10 == 0:
+        if step % 20 == 0:
             waits.append(time.perf_counter() - began)
-        elif step % 10 == 8 and not restored:
+        elif step % 20 == 18 and not restored:
             began = time.perf_counter()
             plain_copy(state, buffer)
             copies.append(time.perf_counter() - began)

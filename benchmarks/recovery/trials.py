@@ -87,7 +87,15 @@ def snapshot_trial() -> dict[str, float]:
     cluster = ["cluster.backend=local", "cluster.processes_per_node=1", "cluster.devices_per_process=4"]
     with scratch() as folder:
         for _ in range(2):
-            command = ["run.steps=125", "--", sys.executable, HERE / "large_state.py", folder]
+            command = [
+                "run.steps=165",
+                "recovery.snapshot_every_steps=20",
+                "checkpoint.every_steps=null",
+                "--",
+                sys.executable,
+                HERE / "large_state.py",
+                folder,
+            ]
             with running(None, folder, *cluster, "recovery.standby=false", *command) as launcher:
                 if launcher.wait():
                     raise SystemExit("the run failed")

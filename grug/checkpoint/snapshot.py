@@ -20,6 +20,8 @@ from grug.storage import Store
 from grug.storage.base import PAGE_BYTES
 
 HEADER_BYTES = PAGE_BYTES
+# Mapping all pages at once is far quicker than a fault for each.
+MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 
 # The offset, the size and the checksum of the index.
 _HEADER = struct.Struct("<QQI")
@@ -75,7 +77,7 @@ class Snapshot:
         self._place = f"rank {rank}'s part of the snapshot"
         if size < HEADER_BYTES:
             raise Damaged(f"{self._place} is empty")
-        self.memory = memoryview(mmap.mmap(descriptor, size, prot=mmap.PROT_READ))
+        self.memory = memoryview(mmap.mmap(descriptor, size, MAP_FLAGS, mmap.PROT_READ))
         offset, length, crc = _HEADER.unpack_from(self.memory)
         index = self.checked("its index", Part(offset, length, crc, own=False)).tobytes()
         found_name, found_rank, process, *tables = json.loads(index) if index else ("", -1, -1)

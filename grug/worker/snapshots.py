@@ -42,8 +42,7 @@ class _Slot:
     def __init__(self, number: int, descriptor: int, size: int) -> None:
         self.number, self.file = number, os.fdopen(descriptor, "rb", buffering=0)
         weakref.finalize(self, self.file.close)
-        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        self.memory = np.frombuffer(mmap.mmap(descriptor, size, flags), np.uint8)
+        self.memory = np.frombuffer(mmap.mmap(descriptor, size, snapshot.MAP_FLAGS), np.uint8)
 
 
 class Snapshotter:

@@ -44,6 +44,9 @@ def is_finite(block: np.ndarray) -> bool:
         # numpy vectorises integer maxima, and not isfinite of 16-bit floats. The signed view checks positive
         # values, and the unsigned view negative ones.
         return bool(block.view(np.int16).max() < infinity and block.view(np.uint16).max() < infinity + 0x8000)
+    # A sum is finite only if every term is, and takes half the time. One that overflows proves nothing.
+    if block.dtype == np.float32 and math.isfinite(np.einsum("i->", block)):
+        return True
     return not jnp.issubdtype(block.dtype, jnp.inexact) or bool(np.isfinite(block).all())
 
 
