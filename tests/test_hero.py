@@ -77,3 +77,11 @@ def test_both_plan_without_warnings_and_leave_room(hero, hero_tpu):
         assert planned.host_memory.problem is None
         needed = sum(item.bytes for item in estimate(resolved.config, resolved.mesh))
         assert needed < 0.8 * resolved.config.cluster.profile.device_memory
+
+
+def test_both_recover_from_memory_and_hold_each_replicated_weight_only_once(hero, hero_tpu):
+    for planned in (hero, hero_tpu):
+        config = planned.resolved.config
+        assert config.recovery.standby and config.recovery.snapshot_every_steps == 10
+        share = 12 * planned.model["parameters"] / config.cluster.world_size
+        assert planned.host_memory.per_process["snapshots"] == pytest.approx(5 * share, rel=0.05)

@@ -31,8 +31,10 @@ def begin(state: State) -> bool:
     state.storing = StoringSnapshot(snapshot, checkpoint, state.now)
     state.enter(Phase.STORING)
     state.say(f"storing the snapshot of step {snapshot.step}")
+    # A supervisor that has not ended its worker may be cut off, with nobody yet to say so.
+    answering = snapshot.held - state.attempt.running_numbers()
     for owner in range(snapshot.world_size):
-        _ask(state, state.storing, owner, owner if owner in snapshot.held else snapshot.holders[owner])
+        _ask(state, state.storing, owner, owner if owner in answering else snapshot.holders.get(owner, owner))
     return True
 
 
@@ -61,10 +63,12 @@ def share_stored(state: State, writer: int, share: SnapshotStored) -> None:
 
 
 def supervisors_lost(state: State, ranks: set[int]) -> None:
-    storing = state.storing
-    for owner, writer in list(storing.asked.items()) if storing else ():
+    if (storing := state.storing) is None:
+        return
+    storing.snapshot.forget(ranks)
+    for owner, writer in list(storing.asked.items()):
         if writer in ranks and state.storing is not None:
-            _ask_holder(state, state.storing, owner, f"rank {writer}'s supervisor is lost")
+            _ask_holder(state, storing, owner, f"rank {writer}'s supervisor is lost")
 
 
 def commit_ended(state: State, storing: StoringSnapshot, error: str | None) -> None:

@@ -118,7 +118,9 @@ class Supervisor:
         """Nothing that goes wrong here may harm the attempt that is training."""
         try:
             setup = self._set_up(request, reply)
-            self._standby = self._standby or Child(setup, self._services, reply, standby=True)
+            if self._standby is None:
+                reply(Standby(None))
+                self._standby = Child(setup, self._services, reply, standby=True)
         except (GrugError, OSError) as error:
             reply(Standby(None, str(error)))
 
@@ -144,7 +146,9 @@ class Supervisor:
         self._child = Child(self._setup, self._services, reply)
 
     def _warn(self, rank: int, text: str) -> None:
-        self._reply(EVERY_ATTEMPT, rank, Notice(text))
+        # All ranks tend to have the same complaint, and `grug status` shows which of them miss the cache.
+        if rank == 0:
+            self._reply(EVERY_ATTEMPT, rank, Notice(text))
 
     def _on_retry(self, reply: Callable[[Message], None]) -> Callable[[StorageError], None]:
         notices = RetryNotices(lambda text: reply(Retrying(text)))

@@ -72,9 +72,7 @@ def restore(link: Link, init_state: Callable[[], Any], mesh: Mesh, config: Launc
             link.send(WantCheckpoint(from_peer=read.from_peer))
     # Otherwise the allocator would keep the pages of the freed read buffers just when compiling needs memory.
     link.release_freed_memory()
-    # A snapshot that another rank has missed leaves step 0, if there is nothing older.
-    if read is None or restorer.like is None or (read.snapshot and not offer.step):
-        del read
+    if read is None or restorer.like is None:
         state, initial = InitialState.create(init_state)
         return Restored(offer.step, state, {}, initial, None)
     initial = InitialState(restorer.like, read.resume.sentinels if read.resume else {}, restorer.traceable)

@@ -283,7 +283,7 @@ class Worker:
         return self._activity.phase(str(name), seconds)
 
     def wait_for_save(self) -> None:
-        """Return once the save under way has ended. From then on, it holds no buffer."""
+        """Return once the save under way has ended. From then on, it holds no buffer but those of snapshots."""
         self._saver.wait()
 
     def _save(self, step: int, state: Any) -> None:

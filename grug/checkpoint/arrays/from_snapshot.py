@@ -6,6 +6,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -42,15 +43,17 @@ class SnapshotReader:
             list(pool.map(self._fill, sorted(whole, key=lambda target: -target.own_bytes)))
         with on_single_devices():
             for target in self._targets:
-                if target.leaf.is_dealt:
+                if target.leaf.is_dealt and target.shards:
                     self._gather(target)
         return assemble(self.manifest, self._like, self._targets)
 
     def _has_all_of(self, target: Target) -> bool:
-        leaf = target.leaf
+        leaf, needed = target.leaf, target.chunks(target.shards)
         if leaf.is_dealt:
-            return target.sharding is not None and replicas.can_gather(leaf, target.sharding)
-        return all(leaf.chunk_file(chunk) in self._snapshot.index.chunks for chunk in target.chunks(target.shards))
+            if target.sharding is None or not replicas.can_gather(leaf, target.sharding):
+                return False
+            needed = [chunk for chunk in needed if leaf.writer(chunk) == jax.process_index()]
+        return all(leaf.chunk_file(chunk) in self._snapshot.index.chunks for chunk in needed)
 
     def _fill(self, target: Target) -> None:
         with on_single_devices():

@@ -18,7 +18,7 @@ class FaultsConfig:
     max_skips: Count = 10
     """The most steps that the whole run may leave out."""
     max_restarts: Count = 3
-    """The most restarts in a row with no newer checkpoint between them. Preemptions do not count."""
+    """The most restarts in a row with no newer checkpoint or snapshot between them. Preemptions do not count."""
     start_timeout: Timeout = Duration(30 * 60)
     """The deadline for getting nodes; then for starting, restoring and the first step; and for each compile."""
     step_timeout: Timeout = Duration(15 * 60)
