@@ -1,6 +1,7 @@
 """What failures have cost a run: its goodput, and where the time of each recovery went."""
 
 import statistics
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -33,12 +34,15 @@ def goodput(history: History) -> float | None:
 
 def recoveries(history: History) -> list[Row]:
     """One for each restart. An attempt that a person has resumed is no recovery."""
-    typical = _typical_step(history.warm_steps)
-    return [
-        _recovery(before, after, typical)
-        for before, after in pairwise(history.attempts)
-        if before.launch == after.launch and "ended" in before.milestones
-    ]
+    typical, rows, line = _typical_step(history.warm_steps), [], list[int]()
+    for before, after in pairwise(history.attempts):
+        # The steps that a restart does again may be those of an attempt before the last.
+        line += [step["step"] for step in before.steps]
+        kept = bisect_left(line, first_step(began)) if (began := after.milestones.get("began")) else len(line)
+        if before.launch == after.launch and "ended" in before.milestones:
+            rows.append(_recovery(before, after, len(line) - kept, typical))
+        del line[kept:]
+    return rows
 
 
 def recovery_line(rows: Sequence[Row]) -> str:
@@ -61,7 +65,7 @@ def recovery_cells(row: Row) -> list[str]:
     ]
 
 
-def _recovery(before: Attempt, after: Attempt, typical: float) -> Row:
+def _recovery(before: Attempt, after: Attempt, redone: int, typical: float) -> Row:
     """An attempt that fails before its first step has the stages that it went through, up to its own fault."""
     ended, began = before.milestones["ended"], after.milestones.get("began")
     struck = _struck(before)
@@ -77,7 +81,6 @@ def _recovery(before: Attempt, after: Attempt, typical: float) -> Row:
     ]
     marks = [min(mark, max(cut, ended["time"])) for mark in marks]
     seconds = dict(zip(STAGE_LABELS, (max(end - start, 0.0) for start, end in pairwise(marks)), strict=False))
-    redone = [step for step in before.steps if began and step["step"] >= first_step(began)]
     fault = before.milestones.get("fault")
     return {
         "attempt": before.number,
@@ -86,8 +89,8 @@ def _recovery(before: Attempt, after: Attempt, typical: float) -> Row:
         "step": before.steps[-1]["step"] if before.steps else None,
         "resumed_from": began and began["resumed_from"],
         "source": began and began.get("source", "storage" if began["resumed_from"] else None),
-        "redone_steps": len(redone),
-        "seconds": {name: round(each, 3) for name, each in (seconds | {"redoing": len(redone) * typical}).items()},
+        "redone_steps": redone,
+        "seconds": {name: round(each, 3) for name, each in (seconds | {"redoing": redone * typical}).items()},
         "to_next_step_seconds": round(after.steps[0]["time"] - struck, 3) if after.steps else None,
     }
 
