@@ -685,6 +685,7 @@ class SnapshotTaken(Message):
     slot: int = 0
     bytes: int = 0
     blocked_seconds: float = 0.0
+    total_seconds: float = 0.0
     previous: str | None = None
     """The snapshot that counts until this one does. Its copy must not be overwritten."""
     error: str | None = None

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from measure import GRUG
 from notes import RECOVERY, eventually, kill_and_wait
 from restart_trainers import SAVE_EVERY, STEPS
 
-from grug.report.history import read_history
+from grug.report.history import Row, read_history, step_wall_seconds
 from grug.rundir.directory import RunDirectory
 
 HERE = Path(__file__).parent
@@ -67,11 +68,25 @@ def built_in_trial(checkout: Path | None, phase: float) -> dict[str, float]:
             launcher.wait()
         before, after = read_history(RunDirectory.existing(str(folder / "run"))).attempts
     reached = before.steps[-1]["step"]
-    period = next(step["time"] for step in after.steps if step["step"] == reached + KILL_EVERY) - killed
+    period = ended(after.steps, reached + KILL_EVERY) - killed
     # Steps that a standby's imports or a save slow down count only as much as a typical one.
     useful = KILL_EVERY * statistics.median(step["seconds"] for step in after.steps)
-    back = next(step["time"] for step in after.steps if step["step"] >= reached)
-    return {"restart": after.steps[0]["time"] - killed, "lost": back - killed, "goodput": useful / period}
+    return {
+        "restart": ended(after.steps, 0) - killed,
+        "lost": ended(after.steps, reached) - killed,
+        "goodput": useful / period,
+    }
+
+
+def ended(steps: list[Row], number: int) -> float:
+    """When that step ended, or else the first after it.
+
+    A step's record has the time at which the launcher heard of it, in a batch. The lengths of the next few lead back
+    from theirs, and the least delayed one is the closest.
+    """
+    following = [step for step in steps if step["step"] >= number][:SNAPSHOT_EVERY]
+    since = accumulate(map(step_wall_seconds, following[1:]), initial=0.0)
+    return min(step["time"] - seconds for step, seconds in zip(following, since, strict=True))
 
 
 def loop_trial(checkout: Path | None) -> dict[str, float]:

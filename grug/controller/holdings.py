@@ -11,7 +11,6 @@ class Snapshot:
     step: int
     attempt: int
     world_size: int
-    began: float
     held: set[int] = field(default_factory=set)
     """The ranks whose own supervisors have their parts."""
     holders: dict[int, int] = field(default_factory=dict)
@@ -26,6 +25,7 @@ class Snapshot:
     copy_error: str | None = None
     size: int = 0
     blocked_seconds: float = 0.0
+    taking_seconds: float = 0.0
 
     @property
     def name(self) -> str:

@@ -17,7 +17,7 @@ _ALREADY_LEFT = "a rank had already left its loop"
 def started(state: State, step: int) -> Snapshot:
     attempt = state.attempt
     if attempt.snapshot is None:
-        attempt.snapshot = Snapshot(step, attempt.number, len(attempt.ranks), state.now, answered=set(attempt.left))
+        attempt.snapshot = Snapshot(step, attempt.number, len(attempt.ranks), answered=set(attempt.left))
         attempt.snapshot.error = _ALREADY_LEFT if attempt.left else None
         state.snapshots.use_memory = True
     return attempt.snapshot
@@ -33,6 +33,7 @@ def taken(state: State, rank: int, part: SnapshotTaken) -> None:
         snapshot.held.add(rank)
         snapshot.size += part.bytes
         snapshot.blocked_seconds = max(snapshot.blocked_seconds, part.blocked_seconds)
+        snapshot.taking_seconds = max(snapshot.taking_seconds, part.total_seconds)
         if state.attempt.peers:
             snapshot.copying.add(rank)
     _end_if_done(state, snapshot)
@@ -109,7 +110,7 @@ def _end_if_done(state: State, snapshot: Snapshot) -> None:
             step=snapshot.step,
             bytes=snapshot.size,
             blocked_seconds=round(snapshot.blocked_seconds, 6),
-            total_seconds=round(state.now - snapshot.began, 6),
+            total_seconds=round(snapshot.taking_seconds + state.now - snapshot.answered_at, 6),
         )
     if snapshot.error not in (None, _ALREADY_LEFT):
         _warn(state, f"the snapshot of step {snapshot.step} is not kept: {snapshot.error}")

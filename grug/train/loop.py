@@ -24,7 +24,7 @@ def train(worker: "Worker", source: str | None = None) -> None:
         Batches(corpus, data, config.run.seed, training.batch_sharding) as batches,
     ):
         _warn_if_corpus_changed(worker, corpus.fingerprint())
-        state = worker.restore_or_init(training.init_state)
+        state = worker.restore_or_init(training.init_state, like=training.abstract_inputs()[0])
         train_step = None
         for step in worker.steps():
             # Inside the first step, so that a compile's errors and its time count as they do under `jit`.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -53,19 +53,28 @@ class Training:
         self.init_state: Callable[[], TrainState] = jax.jit(self._init_state, out_shardings=self.state_sharding)
         if offload.optimizer or offload.master_weights:
             self.init_state = self._init_by_leaf
-        self.step = jax.jit(
+
+    @cached_property
+    def step(self) -> Any:
+        """The jitted step. Choosing its options takes compiles, which a restart from the cache does without."""
+        mesh = self.batch_sharding.mesh
+        return jax.jit(
             self._step,
             in_shardings=(self.state_sharding, self.batch_sharding),
-            out_shardings=(self.state_sharding, replicated),
+            out_shardings=(self.state_sharding, NamedSharding(mesh, PartitionSpec())),
             donate_argnums=0,
             compiler_options=quick_cpu_options(mesh),
         )
 
     def abstract_inputs(self) -> tuple[TrainState, Batch]:
         """The step's arguments as shapes and shardings, for compiling it ahead of time."""
+        # Tracing the random weights would take a quarter of a restart.
+        shapes = {
+            name: jax.ShapeDtypeStruct(each.shape, jnp.float32) for name, each in weights(self.model.config).items()
+        }
         state = jax.tree.map(
             lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
-            jax.eval_shape(self._init_state),
+            jax.eval_shape(self._state_of, shapes),
             self.state_sharding,
         )
         data = self._config.trainer.data
@@ -76,8 +85,10 @@ class Training:
         return state, Batch(*rows)
 
     def _init_state(self) -> TrainState:
+        return self._state_of(initial_params(self.model.config, self._config.run.seed))
+
+    def _state_of(self, params: Params) -> TrainState:
         model = self.model.config
-        params = initial_params(model, self._config.run.seed)
         return TrainState(params, jnp.zeros((model.layers, model.experts), jnp.float32), initial_moments(params))
 
     def _init_by_leaf(self) -> TrainState:

@@ -1,13 +1,16 @@
 """The shapes and shardings that `init_state` would produce, found without running it where that is possible."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, Var
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
-from grug.checkpoint.arrays.leaves import FlatTree, Wanted, is_array
+from grug.checkpoint.arrays.leaves import FlatTree, Wanted, array_type, is_array, type_text
+from grug.checkpoint.arrays.matching import shortened
+from grug.errors import ConfigError
 from grug.worker.leaks import trace_watched
 
 LEAKS = "it keeps arrays outside the state's leaves, as in a closure, a static field, a cache or a global"
@@ -35,9 +38,31 @@ def describe(init_state: Callable[[], Any], mesh: Mesh) -> FlatTree:
 
 
 def describe_values(state: Any) -> FlatTree:
-    """The abstract state of a real one."""
+    """The abstract state of a real one, or of one that is given as shapes."""
     flat = FlatTree.of(state)
     return FlatTree([(name, _describe_leaf(leaf)) for name, leaf in flat.leaves], flat.structure)
+
+
+def describe_given(like: Any, mesh: Mesh) -> FlatTree:
+    """The abstract state that the user has stated. `jax.eval_shape` may give shardings that name no devices."""
+    flat = describe_values(like)
+    leaves = [
+        (name, replace(leaf, sharding=_on_devices(leaf.sharding, mesh)) if isinstance(leaf, Wanted) else leaf)
+        for name, leaf in flat.leaves
+    ]
+    return FlatTree(leaves, flat.structure)
+
+
+def require_alike(like: FlatTree, state: FlatTree) -> None:
+    """A `like=` that is wrong would otherwise show only at the first restart."""
+    given, made = ({name: type_text(*array_type(leaf)) for name, leaf in tree.arrays.items()} for tree in (like, state))
+    problems = [
+        f"{name}: {given.get(name, 'nothing')} in like, and {made.get(name, 'nothing')} from init_state"
+        for name in {**made, **given}
+        if given.get(name) != made.get(name)
+    ]
+    if problems:
+        raise ConfigError("worker.restore_or_init(like=) must describe what init_state gives.", *shortened(problems))
 
 
 def _trace(init_state: Callable[[], Any], mesh: Mesh) -> FlatTree:
@@ -60,7 +85,8 @@ def _trace(init_state: Callable[[], Any], mesh: Mesh) -> FlatTree:
 def _describe_leaf(leaf: Any) -> Any:
     if isinstance(leaf, int | float | complex) or not is_array(leaf):
         return leaf
-    sharding = leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None
+    is_stated = isinstance(leaf, jax.ShapeDtypeStruct) or (isinstance(leaf, jax.Array) and leaf.committed)
+    sharding = leaf.sharding if is_stated else None
     return Wanted(leaf.shape, leaf.dtype, sharding, weak_type=getattr(leaf, "weak_type", False))
 
 

@@ -20,7 +20,7 @@ from grug.config.schema import LaunchConfig
 from grug.protocol import Notice, Offer, OpenSnapshot, Retrying, WantCheckpoint
 from grug.storage import Store, open_store
 from grug.storage.notices import RetryNotices
-from grug.worker.abstract_state import LEAKS, Untraceable, describe, describe_values
+from grug.worker.abstract_state import LEAKS, Untraceable, describe, describe_given, describe_values, require_alike
 from grug.worker.exchange import exchange
 from grug.worker.initial_state import InitialState
 from grug.worker.leaks import call_watched
@@ -52,7 +52,9 @@ class _Read:
     from_peer: bool = False
 
 
-def restore(link: Link, init_state: Callable[[], Any], mesh: Mesh, config: LaunchConfig, rank: int) -> Restored:
+def restore(
+    link: Link, init_state: Callable[[], Any], like: Any, mesh: Mesh, config: LaunchConfig, rank: int
+) -> Restored:
     """Restore the snapshot or the checkpoint that the gang agrees on, or return step 0 and a fresh state.
 
     The launcher offers them, newest first, until every rank has read the same one without finding damage.
@@ -61,6 +63,7 @@ def restore(link: Link, init_state: Callable[[], Any], mesh: Mesh, config: Launc
     link.on(Offer, offers.put)
     link.send(WantCheckpoint())
     restorer, read = _Restorer(link, init_state, mesh, config, rank), None
+    restorer.like = None if like is None else describe_given(like, mesh)
     while (offer := offers.get()).key or offer.snapshot:
         # What the last offer gave is dropped first, so that memory never holds two states.
         read = None
@@ -74,13 +77,16 @@ def restore(link: Link, init_state: Callable[[], Any], mesh: Mesh, config: Launc
     link.release_freed_memory()
     if read is None or restorer.like is None:
         state, initial = InitialState.create(init_state)
+        if like is not None:
+            require_alike(describe_values(like), describe_values(state))
         return Restored(offer.step, state, {}, initial, None)
-    initial = InitialState(restorer.like, read.resume.sentinels if read.resume else {}, restorer.traceable)
+    traceable = read.resume.traceable if like is not None and read.resume else restorer.traceable
+    initial = InitialState(restorer.like, read.resume.sentinels if read.resume else {}, traceable)
     return Restored(offer.step, read.state, tracked.decode(read.extra), initial, read.snapshot)
 
 
 class _Restorer:
-    """Reads offers. Every rank goes through `init_state` once, at the first offer, whatever it finds there."""
+    """Reads offers. Every rank goes through `init_state` at the first offer, unless it has been given `like`."""
 
     def __init__(self, link: Link, init_state: Callable[[], Any], mesh: Mesh, config: LaunchConfig, rank: int) -> None:
         self._link, self._init_state, self._mesh, self._config, self._rank = link, init_state, mesh, config, rank

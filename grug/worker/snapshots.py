@@ -96,7 +96,9 @@ class Snapshotter:
                 receipt = Receipt(0, tuple(diverged_in_save(step, receipt, resume)), {})
                 files = self._files(share, resume) | {manifest.extra_file(self._rank): manifest.encode_extra(extra)}
                 size = snapshot.finish(slot.file.fileno(), layout.end, (name, self._rank, share.process), chunks, files)
-                self._link.send(replace(taken, bytes=size, error=_not_finite(receipt)))
+                self._link.send(
+                    replace(taken, bytes=size, total_seconds=time.monotonic() - began, error=_not_finite(receipt))
+                )
                 if on_checked is not None:
                     result = Snapshot(slot.file.fileno(), name, self._rank), receipt
             except Exception as error:

@@ -133,15 +133,16 @@ class Worker:
         """
         self._tracks.add(str(name), Track(get_state, set_state, skip))
 
-    def restore_or_init(self, init_state: Callable[[], State]) -> State:
-        """The newest sound checkpoint's state or, in a new run, `init_state()`.
+    def restore_or_init(self, init_state: Callable[[], State], like: Any = None) -> State:
+        """The state of the newest sound snapshot or checkpoint or, in a new run, `init_state()`.
 
         On a resume `init_state` is traced, for the shapes and shardings to restore into, or called if it cannot be.
+        `like` gives those instead, as the same tree of `jax.ShapeDtypeStruct`.
         """
         if self._restored:
             raise RunFailed("call worker.restore_or_init() once, before worker.steps(), with all state in one pytree.")
         self._restored = True
-        restored = restoring.restore(self._link, init_state, self.mesh, self.config, self.rank)
+        restored = restoring.restore(self._link, init_state, like, self.mesh, self.config, self.rank)
         self._finished_step, self._initial = restored.step, restored.initial
         self._snapshotter.kept = restored.snapshot
         self._barrier.start_from(restored.step)

@@ -93,6 +93,14 @@ def test_a_run_that_ends_without_its_workers_stores_its_snapshot_and_resumes_fro
     assert cli.losses() == unbroken
 
 
+def test_with_like_a_resume_does_not_enter_init_state_and_a_wrong_one_shows_at_once(cli, unbroken):
+    output = cli.run(*ALONE, *loop(SCENARIOS, "Described", 32), code=2)
+    assert "['weights']: float32[32] in like, and float32[64] from init_state" in output
+    assert "in init_state" in cli.run(LOCAL, "run.steps=3", *loop(SCENARIOS, "Described", 64))
+    assert "in init_state" not in cli.run(LOCAL, "run.steps=6", *loop(SCENARIOS, "Described", 64))
+    assert cli.losses() == unbroken[:6]
+
+
 def test_a_state_that_is_not_finite_is_never_restored(cli, unbroken):
     output = cli.run(*SNAPSHOTS, "checkpoint.every_steps=null", *loop(SCENARIOS, "NotFinite"))
     assert re.search(r"the snapshot of step 8 is not kept: rank \d: the state holds NaN .*\['momentum'\]", output)

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -102,3 +103,17 @@ class Replicated(Loop):
 
     def after_step(self):
         print(f"step {self.step} copied {sum(self.copied) >> 20} MiB")
+
+
+class Described(Loop):
+    """Gives `like=`, with as many weights as its argument says, and tells when `init_state` is entered."""
+
+    def on_start(self):
+        sharding = jax.NamedSharding(self.worker.mesh, jax.P("expert"))
+        weights = jax.ShapeDtypeStruct((int(self.args[0]),), np.float32, sharding=sharding)
+        like = {"weights": weights, "momentum": weights, "key": jax.eval_shape(jax.random.key, 0), "seen": 0}
+        self.worker.restore_or_init = partial(self.worker.restore_or_init, like=like)
+
+    def init_state(self):
+        print("in init_state")
+        return super().init_state()
