@@ -36,7 +36,7 @@ class RecordingWorker:
     def track(self, *_, **__):
         pass
 
-    def restore_or_init(self, init_state):
+    def restore_or_init(self, init_state, like):
         if self._restored is None:
             return init_state()
         return jax.device_put(self._restored, jax.jit(init_state).lower().compile().output_shardings)
