@@ -16,6 +16,7 @@ import numpy as np
 import grug
 
 LEAVES, SHAPE, FATAL_STEP = 16, (8192, 1024), 159
+BYTES = LEAVES * SHAPE[0] * SHAPE[1] * 4
 State = dict[str, jax.Array]
 
 
@@ -25,7 +26,7 @@ def train_step(state: State) -> tuple[State, jax.Array]:
 
 
 def plain_copy(state: State, buffer: mmap.mmap) -> None:
-    """On every core, into huge pages that are in place."""
+    """On every core."""
     shards = [shard.data for leaf in state.values() for shard in leaf.addressable_shards]
     rows = np.frombuffer(buffer, np.float32).reshape(len(shards), *shards[0].shape)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -47,8 +48,13 @@ with grug.Worker.start() as worker:
         restored = "disk" if Path(sys.argv[1], "memory_ms.figure").exists() else "memory"
         note(restored, time.perf_counter() - began)
         assert float(jnp.mean(state["leaf0"])) > 0.52, "it restored something else"
+        if restored == "memory":
+            # What any restore has to do on CPUs: fill memory that the process has never touched.
+            began = time.perf_counter()
+            plain_copy(state, mmap.mmap(-1, BYTES, mmap.MAP_PRIVATE))
+            note("fresh_copy", time.perf_counter() - began)
     else:
-        restored, buffer = None, mmap.mmap(-1, LEAVES * SHAPE[0] * SHAPE[1] * 4, mmap.MAP_PRIVATE)
+        restored, buffer = None, mmap.mmap(-1, BYTES, mmap.MAP_PRIVATE)
         buffer.madvise(mmap.MADV_HUGEPAGE)
     waits, copies = [], []
     for step in worker.steps():
