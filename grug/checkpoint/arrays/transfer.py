@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +68,7 @@ def copy_out(source: Array, box: Box, allocate: Callable[[int], np.ndarray] = st
         part = source[box.index]
     elif source.dtype == np.float32 and is_viewable(source) and not is_host_memory(source.sharding):
         # The commonest case on CPUs, at a sixth of the cost of the handle below.
-        part = np.from_dlpack(source)[box.index]
+        part = np.from_dlpack(cast(Any, source))[box.index]
     else:
         with jax.transfer_guard("allow"):
             # On a mesh of one device, a shard keeps the whole array's sharding, which does not suit `start` below.
