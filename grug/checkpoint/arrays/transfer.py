@@ -67,8 +67,8 @@ def copy_out(source: Array, box: Box, allocate: Callable[[int], np.ndarray] = st
     if isinstance(source, np.ndarray):
         part = source[box.index]
     elif source.dtype == np.float32 and is_viewable(source) and not is_host_memory(source.sharding):
-        # The commonest case on CPUs, at a sixth of the cost of the handle below.
-        part = np.from_dlpack(cast(Any, source))[box.index]
+        # The commonest case on CPUs, and cheaper than the handle below. A DLPack view would keep the source alive.
+        part = np.asarray(memoryview(cast(Any, source)))[box.index]
     else:
         with jax.transfer_guard("allow"):
             # On a mesh of one device, a shard keeps the whole array's sharding, which does not suit `start` below.
