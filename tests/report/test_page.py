@@ -82,7 +82,7 @@ def test_a_page_of_704_workers_is_short_and_shows_what_stands_out(folder):
     seen = look(folder, 1000)
     assert seen["headings"] == [
         *("Where the wall time went", "Step time", "Host memory", "Loss", "Dropped tokens", "Expert load"),
-        *("Slowest ranks", "Failures", "grug set at step 2,500", "Cadence", "Settings", "Environment"),
+        *("Slowest ranks", "Failures", "Recoveries", "grug set at step 2,500", "Cadence", "Settings", "Environment"),
     ]
     assert {"save of step 200", "attempt 2", "allocator.dirty_decay_ms: 10000 -> 0"} <= set(seen["marks"])
     assert seen["spike"] > 0.4, "one slow step among thousands is lost"
