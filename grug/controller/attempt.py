@@ -6,7 +6,7 @@ Each function that is named for a phase is called after every event in that phas
 import math
 from dataclasses import replace
 
-from grug.controller import blame, checkpoints, messages, rehearsal, snapshots, warnings
+from grug.controller import blame, checkpoints, messages, rehearsal, warnings
 from grug.controller.effects import FindMarkers, ReopenBackend, StoreEnvironments, StoreStacks
 from grug.controller.failures import Failure, with_memory_advice
 from grug.controller.preparing import keep_standbys, send_prepares
@@ -64,8 +64,6 @@ def tick(state: State) -> None:
             # Killing the ranks would lose their training, and would not bring storage back.
             checkpoints.stop_waiting_for_commit(state, f"{attempt.overdue.what}: storage has not answered its commit.")
             attempt.overdue = None
-    if state.phase in RUNNING:
-        snapshots.tick(state)
     if state.phase in RUNNING and attempt.memory.highest and state.now >= attempt.memory.due:
         _record_memory(state)
 

@@ -154,6 +154,7 @@ def _from_supervisor(state: State, rank: Rank, message: protocol.Message) -> Non
         case protocol.Usage(rss_bytes):
             rank.usage = message
             attempt.memory.highest[rank.rank] = max(rss_bytes, attempt.memory.highest.get(rank.rank, 0))
+            snapshots.supervisor_heard(state, rank.rank)
         case protocol.Output(lines):
             attempt.output_at = state.now
             state.emit(ShowOutput(rank.rank, lines))

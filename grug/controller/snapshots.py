@@ -66,13 +66,15 @@ def supervisors_lost(state: State, ranks: Iterable[int]) -> None:
         state.attempt.snapshot.forget(lost)
 
 
-def tick(state: State) -> None:
-    """The next snapshot waits for this one's copies, and must not wait so long that its step counts as hung."""
+def supervisor_heard(state: State, rank: int) -> None:
+    """The next snapshot waits for this one's copies, and must not wait so long that its step counts as hung.
+
+    Only the copy of a supervisor that still speaks is given up. A silent one may be on a lost node, and then the
+    snapshot before is the only whole one.
+    """
     snapshot, limit = state.attempt.snapshot, state.config.faults.step_timeout / 2
-    if snapshot is not None and snapshot.copying and state.now - snapshot.answered_at > limit:
-        snapshot.copy_error = f"rank {min(snapshot.copying)}: its copy took over half of faults.step_timeout"
-        snapshot.copying.clear()
-        _end_if_done(state, snapshot)
+    if snapshot is not None and state.now - snapshot.answered_at > limit:
+        copied(state, rank, SnapshotCopied(snapshot.name, "its copy took over half of faults.step_timeout"))
 
 
 def attempt_ended(state: State) -> None:

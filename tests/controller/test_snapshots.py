@@ -48,6 +48,12 @@ def sent(run, kind):
         # Every rank has its part of step 8, and the copies are on their way.
         ([Fault("stall_copies", "step 8"), Fault("kill", "step 10")], {}, (8, "memory")),
         ([Fault("stall_copies", "step 8"), Fault("lose_node", "step 10", seconds=2)], {}, (6, "peer")),
+        # The node is known to be lost only after its copies are overdue.
+        (
+            [Fault("stall_copies", "step 8"), Fault("lose_node", "step 9", seconds=10)],
+            {"peers_complain": False},
+            (6, "peer"),
+        ),
     ],
 )
 def test_a_restart_resumes_from_the_newest_step_that_every_rank_can_get(faults, changes, expected):

@@ -35,7 +35,15 @@ class Memory:
             else:
                 self.sim.clock.after(20, supervisor.send, attempt, protocol.SnapshotCopied(key[0], "no answer"))
 
-        self.sim.clock.at(max(self.sim.clock.now, min(supervisor.cluster.copies_stalled_until, 1e6)), begin)
+        def wait():
+            # A real supervisor reports its memory every second. Only here does that matter.
+            if self.sim.clock.now >= supervisor.cluster.copies_stalled_until:
+                begin()
+            elif supervisor.alive:
+                supervisor.send(attempt, protocol.Usage(1 << 30, 1 << 30, 1))
+                self.sim.clock.after(1, wait)
+
+        self.sim.clock.after(0, wait)
 
     def open(self, offer):
         """The model and whether it came from the peer, or None."""
