@@ -6,6 +6,7 @@ from grug import protocol
 class Memory:
     def __init__(self, supervisor):
         self.supervisor, self.sim = supervisor, supervisor.sim
+        self.copying = set()
         self.parts = {}
         """A model's state by (the snapshot's name, its rank). Another rank's are copies."""
 
@@ -31,19 +32,24 @@ class Memory:
         def end():
             if peer.alive and supervisor.alive and key in self.parts:
                 peer.memory.parts[key] = self.parts[key]
-                supervisor.send(attempt, protocol.SnapshotCopied(key[0]))
+                answer(None)
             else:
-                self.sim.clock.after(20, supervisor.send, attempt, protocol.SnapshotCopied(key[0], "no answer"))
+                self.sim.clock.after(20, answer, "no answer")
 
-        def wait():
-            # A real supervisor reports its memory every second. Only here does that matter.
-            if self.sim.clock.now >= supervisor.cluster.copies_stalled_until:
-                begin()
-            elif supervisor.alive:
+        def answer(error):
+            self.copying.discard(key)
+            supervisor.send(attempt, protocol.SnapshotCopied(key[0], error))
+
+        def report_memory():
+            # A real supervisor does so every second. It matters only while a copy is open.
+            if supervisor.alive and key in self.copying:
                 supervisor.send(attempt, protocol.Usage(1 << 30, 1 << 30, 1))
-                self.sim.clock.after(1, wait)
+                self.sim.clock.after(1, report_memory)
 
-        self.sim.clock.after(0, wait)
+        if peer is not None:
+            self.copying.add(key)
+            self.sim.clock.after(1, report_memory)
+        self.sim.clock.at(max(self.sim.clock.now, min(supervisor.cluster.copies_stalled_until, 1e6)), begin)
 
     def open(self, offer):
         """The model and whether it came from the peer, or None."""
