@@ -11,7 +11,15 @@ jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address, c
 mesh = jax.sharding.Mesh(np.array(jax.devices()), ("all",))
 ones = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("all")), np.ones(2, np.float32))
 factor = float(sys.argv[1])
-print("total", float(jax.jit(lambda x: (x * factor).sum())(ones)))
+
+
+def total(x):
+    return (x * factor).sum()
+
+
+# Newer JAX gives all ranks one key. With a name for each, no rank finds what another has only just stored.
+total.__name__ += f"_on_rank_{rank}"
+print("total", float(jax.jit(total)(ones)))
 if "agree" in sys.argv:
     all_have = sys.modules["_grug_compile_cache"].all_have
     print("agreed", [all_have("program", hit, [0, 1]) for hit in (True, rank == 0, False, True)])
