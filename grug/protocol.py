@@ -634,6 +634,8 @@ class Offer(ForWorker):
     snapshot: str | None = None
     holder: int | None = None
     """The rank whose supervisor has a copy of this one's part of the snapshot."""
+    init_format: str | None = None
+    """For `run.init_from`, who wrote it: `grug`, or with no `key`, `orbax`, `levanter` or `huggingface`."""
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,15 @@ import json
 import re
 import time
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from grug.checkpoint.catalog import Checkpoint
-from grug.errors import StorageError
+from grug.errors import ConfigError, StorageError
 from grug.rundir.directory import RunDirectory, encode
+from grug.storage import open_store
 
 _NAME = re.compile(r"step-(\d+)-attempt-(\d+)-([0-9a-f]+)")
 
@@ -48,6 +49,25 @@ def list_checkpoints(directory: RunDirectory, run_id: str, once_committed: Colle
         replace(each, damage="its commit record is missing") if has_lost_its_record(each) else each
         for each in inspected
     ]
+
+
+def split_path(url: str) -> tuple[str, str | None]:
+    """A checkpoint's path as its run directory and its key. Any other path has no key."""
+    parts = re.fullmatch(rf"(?:(.*)/)?(checkpoints/{_NAME.pattern})/*", url)
+    return (parts[1] or ".", parts[2]) if parts else (url, None)
+
+
+def open_checkpoint(
+    url: str, step: int | None = None, env: Mapping[str, str] | None = None
+) -> tuple[RunDirectory, Checkpoint]:
+    """The sound checkpoint that a path names. Of a run directory, that of `step`, or else the newest."""
+    run_dir, key = split_path(url)
+    directory = RunDirectory.existing(open_store(run_dir, env))
+    sound = [each for each in list_checkpoints(directory, (directory.identity() or {})["id"]) if each.sound]
+    if not (chosen := [each for each in sound if key in (None, each.key) and step in (None, each.step)]):
+        others = f"The newest there is {directory.store.path(sound[-1].key)}." if sound else "That run has none."
+        raise ConfigError(f"{url} names no complete checkpoint. {others}")
+    return directory, chosen[-1]
 
 
 def commit(directory: RunDirectory, checkpoint: Checkpoint, *, world_size: int, size: int) -> None:

@@ -72,6 +72,10 @@ def parse(command: Command, argv: Sequence[str]) -> Arguments:
         raise _usage_error(command, "give one run directory")
     if command.target is Target.RUN_DIRS and not count:
         raise _usage_error(command, "give a run directory")
+    if command.target is Target.SEVERAL_RUN_DIRS and count < 2:
+        raise _usage_error(command, "give at least two run directories")
+    if command.target in (Target.RUN_AND_NEW_DIR, Target.RUN_DIR_AND_OUT) and count != 2:
+        raise _usage_error(command, "give a run directory, and then a new folder")
     return arguments
 
 

@@ -14,6 +14,9 @@ class Target(Enum):
     OPTIONAL_CONFIG = "[CONFIG]"
     RUN_DIR = "RUN_DIR"
     RUN_DIRS = "RUN_DIR..."
+    SEVERAL_RUN_DIRS = "RUN_DIR RUN_DIR..."
+    RUN_AND_NEW_DIR = "RUN_DIR NEW_DIR"
+    RUN_DIR_AND_OUT = "RUN_DIR OUT"
 
 
 class Overrides(Enum):
@@ -222,6 +225,30 @@ _COMMANDS = (
                 metavar="DURATION",
                 convert=_positive_duration,
             ),
+        ),
+    ),
+    Command(
+        name="compare",
+        summary="what differs between runs, and where their losses part",
+        description="Compare each later run with the first: the config and the environment, the first step at which "
+        "the losses part, the gap in each metric, step time and memory.",
+        handler="grug.cli.compare:compare_command",
+        target=Target.SEVERAL_RUN_DIRS,
+        flags=(
+            Flag("--json", "print it as one JSON document"),
+            Flag("--html", "write one self-contained page, with the runs' charts overlaid", metavar="FILE"),
+        ),
+    ),
+    Command(
+        name="export",
+        summary="write a run's weights as a Hugging Face model",
+        description="Write the weights, config and tokenizer of a run of the built-in trainer to a new folder that "
+        "`transformers` loads. It needs the extra `huggingface`, and no device.",
+        handler="grug.cli.export:export_command",
+        target=Target.RUN_DIR_AND_OUT,
+        flags=(
+            Flag("--from", "the checkpoint of this step; the newest by default", metavar="STEP", convert=_whole_number),
+            Flag("--dtype", "float32, bfloat16 or float16; as it was saved by default", metavar="TYPE"),
         ),
     ),
     Command(

@@ -20,7 +20,7 @@ _HELP_FLAGS = (Flag("-h", "show this help"), Flag("--help", "show this help"))
 def overview() -> str:
     recipe = RECIPE.get()
     program, example = (recipe.program, "plan") if recipe else ("grug", "run tiny")
-    commands = "".join(f"  {command.name:8}{command.summary}\n" for command in COMMANDS.values())
+    commands = "".join(f"  {command.name:13}{command.summary}\n" for command in COMMANDS.values())
     return (
         f"usage: {program} COMMAND ...\n\n{commands}\nTry `{program} {example}`, or `{program} COMMAND --help`.\n"
         "Exit codes: 0 finished, 1 the run failed, 2 bad config or usage, 3 could not launch, "

@@ -56,7 +56,7 @@ def _offer_newest(state: State) -> None:
     elif source is not None:
         restore.offered = source
         state.say(f"starting from the state in {state.path(source)}")
-        state.send(Offer(0, source.run_dir, source.key))
+        state.send(Offer(state.config.run.init_step, source.run_dir, source.key, init_format=source.format))
     else:
         _begin_training(state, None)
 
@@ -86,7 +86,7 @@ def _begin_training(state: State, resumed_from: int | None) -> None:
         where = {"peer": ", with copies from other nodes' memory", "memory": ", in memory"}.get(source or "", "")
         advice = "; raise run.steps to train further" if resumed_from >= state.config.run.steps else ""
         state.say(f"resumed from step {resumed_from}{where}{advice}")
-    state.send(Offer(resumed_from or 0))
+    state.send(Offer(state.config.run.init_step if resumed_from is None else resumed_from))
 
 
 def _carry_cadence_over(state: State, snapshot: Snapshot) -> None:

@@ -76,10 +76,12 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class InitSource:
-    """The checkpoint of another run that `run.init_from` names."""
+    """The checkpoint that `run.init_from` names."""
 
     run_dir: str
-    key: str
+    key: str | None
+    """None if grug did not write it, and then `run_dir` is its own place."""
+    format: str = "grug"
 
 
 @dataclass(frozen=True)
@@ -469,7 +471,7 @@ class State:
 
     def path(self, checkpoint: Checkpoint | InitSource) -> str:
         run_dir = checkpoint.run_dir if isinstance(checkpoint, InitSource) else self.launch.run_dir
-        return f"{run_dir.rstrip('/')}/{checkpoint.key}"
+        return f"{run_dir.rstrip('/')}/{checkpoint.key}" if checkpoint.key else run_dir
 
     def emit(self, effect: Effect) -> None:
         self.effects.append(effect)

@@ -27,6 +27,7 @@ from grug.errors import EXIT_FINISHED, EXIT_STOPPED, LaunchError, StorageError
 from grug.hostmem.forecast import forecast
 from grug.launcher import inheritance, lineage, preflight
 from grug.launcher.console import Console
+from grug.launcher.init_source import find_source
 from grug.launcher.metrics import MetricsExporter, require_packages
 from grug.launcher.output import print_unless_stalled
 from grug.launcher.runner import BackendThread, Inbox, Runner, request_event, route
@@ -97,7 +98,7 @@ def launch(
         try:
             if directory.identity() is None:
                 # A run.init_from that names nothing leaves no directory behind.
-                lineage.find_source(resolved)
+                find_source(resolved)
             elif "job" not in origin:
                 refuse_if_queued(directory)
             # Storage has answered, so from here on a failed request is an outage and not a wrong address.
@@ -190,7 +191,7 @@ def _check_lineage(
         lineage.require_same_model(directory, catalog.newest, resolved, "Undo them, or choose another run.dir.")
     if changes := lineage.changes_since_last_launch(directory, resolved):
         console.say("\n  ".join(["changed since the last launch:", *map(str, changes)]))
-    return None if catalog.has_any else lineage.find_source(resolved)
+    return None if catalog.has_any else find_source(resolved)
 
 
 def _wait_for_last_writes(write: Callable[[], None], console: Console) -> None:

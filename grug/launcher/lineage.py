@@ -1,17 +1,13 @@
 """Whether a launch may continue the weights that it finds, and what it changes."""
 
-import re
 from collections.abc import Iterator
 
-from grug.checkpoint import manager
 from grug.checkpoint.catalog import Checkpoint
 from grug.config.resolved import Resolved
-from grug.controller.state import InitSource
 from grug.errors import ConfigError
 from grug.planning.diff import Change, changes
 from grug.rundir.directory import RunDirectory
-from grug.rundir.stored_config import storage_env, stored_config
-from grug.storage import open_store
+from grug.rundir.stored_config import stored_config
 
 # These change how the weights are trained or computed with, and not what they mean.
 _FREE_TO_CHANGE = frozenset(
@@ -31,25 +27,6 @@ def require_same_model(directory: RunDirectory, checkpoint: Checkpoint, resolved
     if problems := list(_model_changes(stored_config(directory, checkpoint.launch), resolved)):
         path = directory.store.path(checkpoint.key)
         raise ConfigError(f"The weights in {path} would mean something else after these changes:", *problems, advice)
-
-
-def find_source(resolved: Resolved) -> InitSource | None:
-    """`run.init_from` is a checkpoint's path, or a run directory for its newest sound checkpoint."""
-    url = resolved.config.run.init_from
-    if url is None:
-        return None
-    parts = re.fullmatch(r"(?:(.*)/)?(checkpoints/step-\d+-attempt-\d+-[0-9a-f]+)/*", url)
-    try:
-        directory = RunDirectory.existing(open_store((parts[1] or ".") if parts else url, storage_env(resolved)))
-    except ConfigError as error:
-        raise ConfigError(f"run.init_from={url} is no checkpoint of a run: {error}") from None
-    sound = [each for each in manager.list_checkpoints(directory, (directory.identity() or {})["id"]) if each.sound]
-    chosen = [each for each in sound if parts is None or each.key == parts[2]]
-    if not chosen:
-        others = f"The newest there is {directory.store.path(sound[-1].key)}." if sound else "That run has none."
-        raise ConfigError(f"run.init_from={url} names no complete checkpoint. {others}")
-    require_same_model(directory, chosen[-1], resolved, "Undo them, or unset run.init_from.")
-    return InitSource(directory.url, chosen[-1].key)
 
 
 def _model_changes(before: Resolved, after: Resolved) -> Iterator[str]:

@@ -7,6 +7,7 @@ from grug.config.schema import recovery_of
 from grug.errors import ConfigError
 from grug.hostmem.forecast import forecast
 from grug.hostmem.process import node_memory
+from grug.huggingface.locating import is_remote
 from grug.rundir.stored_config import in_directory
 from grug.storage import open_store
 
@@ -32,7 +33,7 @@ def ready_to_run(resolved: Resolved) -> Resolved:
             corpus.check(config.trainer.data)
     if problem := forecast(config, resolved.mesh, node_memory() if cluster.on_this_machine else None).problem:
         raise ConfigError(problem)
-    if config.run.init_from is not None:
+    if config.run.init_from is not None and not is_remote(config.run.init_from):
         run = replace(config.run, init_from=open_store(config.run.init_from).url)
         resolved = replace(resolved, config=replace(config, run=run))
     if (cache := recovery_of(config).cache_location) is not None:

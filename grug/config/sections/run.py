@@ -22,11 +22,15 @@ class RunConfig:
     time_limit: Timeout | None = None
     """Save and stop in time to be gone this long after the launch."""
     init_from: str | None = None
-    """Start at step 0 from the state of another run's checkpoint: its path, or a run directory for its newest."""
+    """Start from these weights: a run directory or one of its checkpoints, Orbax's, Levanter's or Hugging Face's."""
     gc_every_steps: Positive | None = 100
     """Run Python's garbage collector only at multiples of this step, on all ranks together. Null leaves it alone."""
     uses_worker: bool | None = None
     """Whether `command` starts a grug.Worker. Null finds out, from its source and from what it does."""
+    init_only: tuple[str, ...] = ()
+    """Take only these subtrees from `init_from`, such as [params]. The rest of the state is initialised."""
+    init_step: Count = 0
+    """The step that a new run goes on from."""
 
 
 @dataclass(frozen=True)

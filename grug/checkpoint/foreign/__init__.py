@@ -1,0 +1,1 @@
+"""Checkpoints that other libraries wrote, for `run.init_from`."""

@@ -1,0 +1,1 @@
+"""Hugging Face models: importing their weights, and exporting a run's."""
