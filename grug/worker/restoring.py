@@ -1,99 +1,127 @@
-"""This rank's part in restoring a snapshot or a checkpoint."""
+"""This rank's part in restoring a snapshot, a checkpoint, or the source that `run.init_from` names."""
 
 import gc
 import os
 import queue
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jax.sharding import Mesh
 
 from grug.checkpoint import tracked
-from grug.checkpoint.arrays import reader
+from grug.checkpoint.arrays import matching, reader
 from grug.checkpoint.arrays.from_snapshot import SnapshotReader
 from grug.checkpoint.arrays.leaves import FlatTree
-from grug.checkpoint.arrays.manifest import Damaged, Files, ResumeInfo, read_manifest
+from grug.checkpoint.arrays.manifest import Damaged, Files, Manifest, ResumeInfo, read_manifest
+from grug.checkpoint.arrays.selection import Selection, Terms, select_saved
+from grug.checkpoint.arrays.targets import assemble, plan_targets
 from grug.checkpoint.snapshot import Snapshot
 from grug.config.schema import LaunchConfig
 from grug.protocol import Notice, Offer, OpenSnapshot, Retrying, WantCheckpoint
 from grug.storage import Store, open_store
 from grug.storage.notices import RetryNotices
+from grug.worker import foreign_state
 from grug.worker.abstract_state import LEAKS, Untraceable, describe, describe_given, describe_values, require_alike
 from grug.worker.exchange import exchange
+from grug.worker.fresh_state import FreshState
 from grug.worker.initial_state import InitialState
 from grug.worker.leaks import call_watched
 from grug.worker.link import Link, NoSlot
 from grug.worker.snapshots import Kept
 
 _READS_AT_ONCE = 16
+_INIT_SOURCE = Terms(
+    advice_on_leaves='Name the subtrees to take in run.init_only, or pass missing="init" to worker.restore_or_init().',
+    advice_on_types="Give the model the saved shapes, or name only the subtrees that fit in run.init_only.",
+    may_cast=True,
+    is_init_source=True,
+)
 
 
 @dataclass(frozen=True)
 class Restored:
-    """Where training goes on from. `tracked` has this rank's states for `worker.track`, by name."""
+    """Where training goes on from. `tracked` has this rank's states for `worker.track`, or None if they start anew."""
 
     step: int
     state: Any
-    tracked: dict[str, Any]
     initial: InitialState
-    snapshot: Kept | None
+    tracked: dict[str, Any] | None = None
+    snapshot: Kept | None = None
+    # Whether it is the run's own state.
+    is_resumed: bool = False
 
 
 @dataclass(frozen=True)
 class _Read:
-    """What one offer gave."""
+    """What one offer gave, and what to tell the user if the gang agrees on it."""
 
-    state: Any
-    resume: ResumeInfo | None
-    extra: bytes | None
-    snapshot: Kept | None = None
+    restored: Restored
+    notice: str | None
     from_peer: bool = False
 
 
 def restore(
-    link: Link, init_state: Callable[[], Any], like: Any, mesh: Mesh, config: LaunchConfig, rank: int
+    link: Link, init_state: Callable[[], Any], like: Any, may_lack: bool, mesh: Mesh, config: LaunchConfig, rank: int
 ) -> Restored:
-    """Restore the snapshot or the checkpoint that the gang agrees on, or return step 0 and a fresh state.
+    """Restore what the gang agrees on, or return a fresh state.
 
-    The launcher offers them, newest first, until every rank has read the same one without finding damage.
+    The launcher makes offers, newest first, until every rank has read the same one without finding damage.
     """
     offers: queue.SimpleQueue[Offer] = queue.SimpleQueue()
     link.on(Offer, offers.put)
     link.send(WantCheckpoint())
-    restorer, read = _Restorer(link, init_state, mesh, config, rank), None
-    restorer.like = None if like is None else describe_given(like, mesh)
-    while (offer := offers.get()).key or offer.snapshot:
+    given = None if like is None else describe_given(like, mesh)
+    restorer, read = _Restorer(link, init_state, given, may_lack, mesh, config, rank), None
+    while (offer := offers.get()).key or offer.snapshot or offer.init_format:
         # What the last offer gave is dropped first, so that memory never holds two states.
         read = None
         try:
-            read = restorer.from_memory(offer) if offer.snapshot else restorer.from_storage(offer)
+            read = restorer.read(offer)
         except Damaged as damage:
             link.send(WantCheckpoint(damage=str(damage)))
         else:
             link.send(WantCheckpoint(from_peer=read.from_peer))
     # Otherwise the allocator would keep the pages of the freed read buffers just when compiling needs memory.
     link.release_freed_memory()
-    if read is None or restorer.like is None:
+    if read is None:
         state, initial = InitialState.create(init_state)
-        if like is not None:
-            require_alike(describe_values(like), describe_values(state))
-        return Restored(offer.step, state, {}, initial, None)
-    traceable = read.resume.traceable if like is not None and read.resume else restorer.traceable
-    initial = InitialState(restorer.like, read.resume.sentinels if read.resume else {}, traceable)
-    return Restored(offer.step, read.state, tracked.decode(read.extra), initial, read.snapshot)
+        if given is not None:
+            require_alike(given, describe_values(state))
+        return Restored(offer.step, state, initial)
+    if read.notice and rank == 0:
+        link.send(Notice(read.notice))
+    return read.restored
 
 
 class _Restorer:
-    """Reads offers. Every rank goes through `init_state` at the first offer, unless it has been given `like`."""
+    """Reads offers. `init_state` may run collectives, so all ranks trace it or call it at the same points."""
 
-    def __init__(self, link: Link, init_state: Callable[[], Any], mesh: Mesh, config: LaunchConfig, rank: int) -> None:
+    def __init__(
+        self,
+        link: Link,
+        init_state: Callable[[], Any],
+        given: FlatTree | None,
+        may_lack: bool,
+        mesh: Mesh,
+        config: LaunchConfig,
+        rank: int,
+    ) -> None:
         self._link, self._init_state, self._mesh, self._config, self._rank = link, init_state, mesh, config, rank
-        self.like: FlatTree | None = None
-        self.traceable = True
+        self._given, self._described, self._traceable = given, given, True
+        self._own_terms = Terms(matching.ADD_OR_DROP, matching.UNDO, may_lack=True) if may_lack else None
+        self._source_terms = replace(_INIT_SOURCE, subtrees=config.run.init_only, may_lack=may_lack)
+        self._notices = RetryNotices(lambda text: link.send(Retrying(text)))
+        self._offers = 0
 
-    def from_memory(self, offer: Offer) -> _Read:
+    def read(self, offer: Offer) -> _Read:
+        self._offers += 1
+        if offer.snapshot:
+            return self._from_memory(offer)
+        return self._from_storage(offer) if offer.key else self._from_foreign(offer)
+
+    def _from_memory(self, offer: Offer) -> _Read:
         """From this node's memory or, failing that, from the peer's copy."""
         name, misses, found = str(offer.snapshot), [], None
         for holder in dict.fromkeys([None, offer.holder]):
@@ -102,46 +130,128 @@ class _Restorer:
                 break
             except (NoSlot, Damaged) as miss:
                 misses.append(str(miss))
-        self._like(None, name)
+        like = self._like(None, name)
         if told := exchange(f"snapshot/{name}", None if found else "; ".join(misses)):
             raise Damaged(told[0])
         assert found is not None
-        source, slot = found
-        return _Read(source.restore(), source.manifest.resume, source.extra, Kept(name, slot), holder is not None)
+        source, selection, slot = found
+        fresh = self._fresh_leaves(selection)
+        restored = self._put_together(offer, like, source.read(), source.manifest.resume, fresh)
+        restored = replace(restored, tracked=tracked.decode(source.extra), snapshot=Kept(name, slot))
+        return _Read(restored, _notice(f"the snapshot of step {offer.step}", selection), holder is not None)
 
-    def _open_snapshot(self, name: str, holder: int | None) -> tuple[SnapshotReader, int]:
+    def _open_snapshot(self, name: str, holder: int | None) -> tuple[SnapshotReader, Selection | None, int]:
         slot, descriptor = self._link.open_slot(OpenSnapshot(name, holder))
         try:
             snapshot = Snapshot(descriptor, name, self._rank)
         finally:
             os.close(descriptor)
-        return SnapshotReader(snapshot, self._like(snapshot, name), self._mesh), slot
+        like = self._like(snapshot, name)
+        part, selection = _select("in memory", read_manifest(snapshot, name), like, self._own_terms)
+        return SnapshotReader(snapshot, like, self._mesh, part), selection, slot
 
-    def from_storage(self, offer: Offer) -> _Read:
-        link, config, key = self._link, self._config, str(offer.key)
-        storage, notices = open_store(str(offer.run_dir)), RetryNotices(lambda text: link.send(Retrying(text)))
-        like = self._like(storage.within(config.faults.start_timeout, notices), key)
-        store = storage.within(config.faults.start_timeout, notices)
-        state = reader.restore(store, key, like, staging_bytes=config.checkpoint.staging_per_process, mesh=self._mesh)
-        manifest = read_manifest(store, key)
-        saved_ranks = manifest.world_size
-        extra = reader.read_extra(store, key, self._rank % saved_ranks) if offer.step else None
-        resized = extra and self._rank == 0 and saved_ranks != config.cluster.world_size
-        if resized and not _tracked_states_equal(store, key, saved_ranks):
-            link.send(
+    def _from_storage(self, offer: Offer) -> _Read:
+        config, key, storage = self._config, str(offer.key), open_store(str(offer.run_dir))
+        terms, place = self._source_terms if offer.init_format else self._own_terms, storage.path(key)
+
+        def store() -> Store:
+            """Its deadline counts from now, since `init_state` can take any time."""
+            return storage.within(config.faults.start_timeout, self._notices)
+
+        fresh: FreshState | None
+        selection: Selection | None
+        if terms is not None and terms.subtrees:
+            fresh = self._call()
+            like = fresh.like
+            saved = read_manifest(store(), key)
+            part, selection = select_saved(place, saved, like, terms, fresh.aliases)
+            fresh.keep_only(selection.initialised)
+        else:
+            like = self._like(store(), key)
+            saved = read_manifest(store(), key) if terms is None else self._agreed_manifest(store(), key)
+            part, selection = _select(place, saved, like, terms)
+            fresh = self._fresh_leaves(selection)
+        targets = plan_targets(part, like, self._mesh, cast=selection.casts if selection else ())
+        arrays = reader.read(store(), key, part, targets, config.checkpoint.staging_per_process)
+        restored = self._put_together(offer, like, arrays, part.resume, fresh)
+        # Another run's place in its data means something only to a run that goes on from just there.
+        if not offer.init_format or (offer.step and not config.run.init_only and f"/step-{offer.step:08d}-" in key):
+            restored = replace(restored, tracked=self._tracked(store(), key, saved.world_size))
+        return _Read(restored, _notice(place, selection))
+
+    def _from_foreign(self, offer: Offer) -> _Read:
+        fresh = self._call()
+        source = foreign_state.open_source(str(offer.init_format), str(offer.run_dir), self._config, self._notices)
+        arrays, selection = foreign_state.read_foreign(source, fresh, self._source_terms)
+        return _Read(self._put_together(offer, fresh.like, arrays, None, fresh), _notice(source.place, selection))
+
+    def _agreed_manifest(self, store: Store, key: str) -> Manifest:
+        """It decides whether `init_state` is called, so no rank may go on alone."""
+        try:
+            manifest, damage = read_manifest(store, key), None
+        except Damaged as error:
+            damage = str(error)
+        if told := exchange(f"manifest/{self._offers}", damage):
+            raise Damaged(told[0])
+        return manifest
+
+    def _tracked(self, store: Store, key: str, saved_ranks: int) -> dict[str, Any]:
+        extra, ranks = reader.read_extra(store, key, self._rank % saved_ranks), self._config.cluster.world_size
+        if extra and self._rank == 0 and saved_ranks != ranks and not _tracked_states_equal(store, key, saved_ranks):
+            self._link.send(
                 Notice(
-                    f"worker.track saved differing states of {saved_ranks} ranks, and this run has "
-                    f"{config.cluster.world_size}. Rank r gets that of rank r % {saved_ranks}, so data may repeat or "
-                    "be left out. Track a position in the global batches, which is the same on every rank."
+                    f"worker.track saved differing states of {saved_ranks} ranks, and this run has {ranks}. Rank r "
+                    f"gets that of rank r % {saved_ranks}, so data may repeat or be left out. Track a position in the "
+                    "global batches, which is the same on every rank."
                 )
             )
-        return _Read(state, manifest.resume, extra)
+        return tracked.decode(extra)
+
+    def _put_together(
+        self, offer: Offer, like: FlatTree, arrays: dict[str, Any], resume: ResumeInfo | None, fresh: FreshState | None
+    ) -> Restored:
+        traceable = resume.traceable if resume and self._given else self._traceable
+        resume = resume or ResumeInfo({}, {}, {}, (), traceable)
+        if fresh is not None:
+            arrays, traceable = arrays | fresh.arrays, fresh.traceable
+            resume = replace(resume, sentinels={**resume.sentinels, **fresh.limits}, aliases=fresh.aliases)
+        initial = InitialState(like, resume.sentinels, traceable)
+        return Restored(offer.step, assemble(like, arrays, resume), initial, is_resumed=not offer.init_format)
+
+    def _fresh_leaves(self, selection: Selection | None) -> FreshState | None:
+        """Under other paths than the saved ones, only `init_state` can tell which objects are shared."""
+        if selection is None or not (selection.initialised or any(a != b for a, b in selection.taken.items())):
+            return None
+        fresh = self._call()
+        fresh.keep_only(selection.initialised)
+        return fresh
+
+    def _call(self) -> FreshState:
+        fresh = FreshState(self._init_state, f"fresh/{self._offers}")
+        if self._given is not None:
+            require_alike(self._given, fresh.like)
+        return fresh
 
     def _like(self, files: Files | None, key: str) -> FlatTree:
-        if self.like is None:
+        if self._described is None:
             traceable = files is None or _is_traceable(files, key)
-            self.like, self.traceable = _abstract_state(self._link, self._init_state, self._mesh, self._rank, traceable)
-        return self.like
+            self._described, self._traceable = _abstract_state(
+                self._link, self._init_state, self._mesh, self._rank, traceable
+            )
+        return self._described
+
+
+def _select(place: str, saved: Manifest, like: FlatTree, terms: Terms | None) -> tuple[Manifest, Selection | None]:
+    if terms is not None:
+        return select_saved(place, saved, like, terms)
+    matching.require_fit(place, saved, like)
+    return saved, None
+
+
+def _notice(place: str, selection: Selection | None) -> str | None:
+    if selection is None or not selection.changes:
+        return None
+    return "\n  ".join([f"the state differs from {place}:", *selection.changes])
 
 
 def _is_traceable(files: Files, key: str) -> bool:

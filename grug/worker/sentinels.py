@@ -18,12 +18,12 @@ from grug.worker.exchange import exchange
 Counts = Mapping[str, Mapping[str, int]]
 
 
-def limits_of(leaves: Mapping[str, Any]) -> dict[str, Limits]:
-    """The limits of each leaf of a new state that is not finite. All ranks call it together."""
+def limits_of(leaves: Mapping[str, Any], topic: str = "sentinels") -> dict[str, Limits]:
+    """The limits of each leaf of a new state that is not finite. All ranks call it together, once a topic."""
     found = non_finite.count_own(leaves)
     spread = {name for name, leaf in leaves.items() if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable}
     if spread:
-        found |= _total(exchange("sentinels", {name: found[name] for name in spread & found.keys()}))
+        found |= _total(exchange(topic, {name: found[name] for name in spread & found.keys()}))
     # A leaf that holds one kind throughout has no limit on it, since it may yet be broadcast to a larger shape.
     return {
         name: {kind: None if count >= np.size(leaves[name]) else count for kind, count in counts.items()}

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, NoReturn, Self, TypeVar, cast
+from typing import Any, Literal, NoReturn, Self, TypeVar, cast
 
 import jax
 import numpy as np
@@ -71,7 +71,7 @@ class Worker:
             os.register_at_fork(after_in_child=self._collect_in_child)
         self._skipped = frozenset(link.spec.skipped)
         self._last_step = next((s for s in range(self.config.run.steps, 0, -1) if s not in self._skipped), 0)
-        self._restored = self._stopped = False
+        self._restored = self._is_resumed = self._stopped = False
         self._finished_step = 0
         self._current_step: int | None = None
         self._step_began = 0.0
@@ -133,21 +133,27 @@ class Worker:
         """
         self._tracks.add(str(name), Track(get_state, set_state, skip))
 
-    def restore_or_init(self, init_state: Callable[[], State], like: Any = None) -> State:
+    def restore_or_init(
+        self, init_state: Callable[[], State], like: Any = None, missing: Literal["error", "init"] = "error"
+    ) -> State:
         """The state of the newest sound snapshot or checkpoint or, in a new run, `init_state()`.
 
         On a resume `init_state` is traced, for the shapes and shardings to restore into, or called if it cannot be.
         `like` gives those instead, as the same tree of `jax.ShapeDtypeStruct`.
+        With `missing="init"`, leaves that the checkpoint lacks come from `init_state`, and those that only it has are
+        dropped. Each is named.
         """
+        if missing not in ("error", "init"):
+            raise ConfigError(f'worker.restore_or_init(missing={missing!r}): use "error" or "init".')
         if self._restored:
             raise RunFailed("call worker.restore_or_init() once, before worker.steps(), with all state in one pytree.")
         self._restored = True
-        restored = restoring.restore(self._link, init_state, like, self.mesh, self.config, self.rank)
+        restored = restoring.restore(self._link, init_state, like, missing == "init", self.mesh, self.config, self.rank)
         self._finished_step, self._initial = restored.step, restored.initial
-        self._snapshotter.kept = restored.snapshot
+        self._snapshotter.kept, self._is_resumed = restored.snapshot, restored.is_resumed
         self._barrier.start_from(restored.step)
         self._link.send(Ready())
-        if restored.step:
+        if restored.tracked is not None:
             self._tracks.restore(restored.tracked)
         return restored.state
 
@@ -156,7 +162,7 @@ class Worker:
         if not self._restored:
             if self._link.spec.has_checkpoint:
                 raise ConfigError(
-                    "this run has checkpoints, and would start again from step 1. "
+                    f"this run has checkpoints, and would start again from step {self.config.run.init_step + 1}. "
                     "Call worker.restore_or_init() before worker.steps(), or choose another run.dir."
                 )
             self.restore_or_init(lambda: None)
@@ -254,8 +260,8 @@ class Worker:
         self._saver.check(state, self._resume_info(state))
         if self._initial is not None:
             self._initial.require_fit(state)
-            # A restored state has been through this search, and a restart should not wait for another.
-            if not self._finished_step:
+            # A resumed state has been through this search, and a restart should not wait for another.
+            if not self._is_resumed:
                 self._initial.require_finite(state)
         elif jax.tree.leaves(state):
             self._warn("this loop cannot be resumed or restarted. Get its state from worker.restore_or_init().")

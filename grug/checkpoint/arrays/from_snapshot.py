@@ -14,20 +14,22 @@ from jax.sharding import Mesh
 from grug.checkpoint.arrays import replicas, transfer
 from grug.checkpoint.arrays.grid import Box
 from grug.checkpoint.arrays.leaves import FlatTree
-from grug.checkpoint.arrays.manifest import Damaged, Leaf, read_extra, read_manifest
+from grug.checkpoint.arrays.manifest import Damaged, Leaf, Manifest, read_extra, read_manifest
 from grug.checkpoint.arrays.matching import require_fit
-from grug.checkpoint.arrays.targets import Target, assemble, on_single_devices, plan_targets
+from grug.checkpoint.arrays.targets import Target, assemble, on_single_devices, plan_targets, values_of
 from grug.checkpoint.snapshot import Snapshot
 
 
 class SnapshotReader:
     """Making one checks every byte, and raises Damaged. Ranks go on to `restore` only if each of them has one."""
 
-    def __init__(self, snapshot: Snapshot, like: FlatTree, mesh: Mesh | None) -> None:
+    def __init__(self, snapshot: Snapshot, like: FlatTree, mesh: Mesh | None, part: Manifest | None = None) -> None:
+        """`part` has the arrays to restore, if not all."""
         self._snapshot, self._like, index = snapshot, like, snapshot.index
-        self.manifest = read_manifest(snapshot, index.name)
+        self.manifest = part or read_manifest(snapshot, index.name)
         self.extra = read_extra(snapshot, index.name, index.rank)
-        require_fit("in memory", self.manifest, like)
+        if part is None:
+            require_fit("in memory", self.manifest, like)
         self._targets = plan_targets(self.manifest, like, mesh, keep_layout=True)
         for target in self._targets:
             if not self._has_all_of(target):
@@ -37,6 +39,10 @@ class SnapshotReader:
 
     def restore(self) -> Any:
         """It may run collectives, so all ranks call it together."""
+        return assemble(self._like, self.read(), self.manifest.resume)
+
+    def read(self) -> dict[str, Any]:
+        """As `restore`, with each array by its path."""
         whole = [target for target in self._targets if not target.leaf.is_dealt]
         # Most of the time goes on page faults in the new arrays, which threads take side by side.
         with ThreadPoolExecutor(transfer.COPY_THREADS, "grug-read") as pool:
@@ -45,7 +51,7 @@ class SnapshotReader:
             for target in self._targets:
                 if target.leaf.is_dealt and target.shards:
                     self._gather(target)
-        return assemble(self.manifest, self._like, self._targets)
+        return values_of(self._targets)
 
     def _has_all_of(self, target: Target) -> bool:
         leaf, needed = target.leaf, target.chunks(target.shards)

@@ -16,6 +16,7 @@ from grug.storage.base import Source
 
 # A chunk is read in runs of this size, which are still in the processor's cache for their checksum.
 _RUN_BYTES = 1 << 20
+READ_THREADS = 8
 
 
 class Loader:

@@ -15,6 +15,12 @@ from grug.errors import ConfigError
 
 _PROBLEMS_SHOWN = 20
 
+UNDO = (
+    "Undo the change to the model, or use a new run.dir, which run.init_from and run.init_only can start from the part "
+    "that fits."
+)
+ADD_OR_DROP = 'To add or drop leaves, pass missing="init" to worker.restore_or_init().'
+
 
 def logical_type(leaf: Leaf) -> tuple[Shape, Any]:
     """The shape and dtype of a leaf as its user sees them."""
@@ -37,25 +43,29 @@ def require_fit(place: str, manifest: Manifest, like: FlatTree) -> None:
     initial = manifest.resume.initial_types if manifest.resume else {}
     problems = [f"{name}: not in the checkpoint" for name in wanted if name not in saved]
     problems += [f"{name}: only in the checkpoint" for name in saved if name not in wanted]
+    advice = [UNDO, ADD_OR_DROP] if problems else [UNDO]
     problems += [
-        f"{name}: {difference}"
+        f"{name}: {why}"
         for name, leaf in saved.items()
-        if name in wanted and (difference := _difference(leaf, wanted[name], initial.get(name)))
+        if name in wanted and (why := difference(leaf, wanted[name], initial.get(name)))
     ]
-    problems += [
+    if problems := problems + unknown_members(manifest, like):
+        raise ConfigError(
+            " ".join([f"The checkpoint {place} does not fit this state.", *advice]),
+            *shortened(problems),
+            *advice_on_world_size(manifest.world_size, jax.process_count()),
+        )
+
+
+def unknown_members(manifest: Manifest, like: FlatTree) -> list[str]:
+    return [
         f"{name}: saved as {text!r}, which is no member of {type(value).__name__}"
         for name, value in like.others.items()
         if isinstance(value, Enum) and (text := manifest.text(name)) and text not in type(value).__members__
     ]
-    if problems:
-        raise ConfigError(
-            f"The checkpoint {place} does not fit this state. Undo the change to the model, or use a new run.dir.",
-            *shortened(problems),
-            *_advice_on_world_size(manifest.world_size, jax.process_count()),
-        )
 
 
-def _advice_on_world_size(saved: int, now: int) -> list[str]:
+def advice_on_world_size(saved: int, now: int) -> list[str]:
     """A gang that has shrunk by itself meets this error although nobody has changed the model."""
     if saved == now:
         return []
@@ -65,7 +75,7 @@ def _advice_on_world_size(saved: int, now: int) -> list[str]:
     ]
 
 
-def _difference(leaf: Leaf, wanted: Any, initial: ArrayType | None) -> str | None:
+def difference(leaf: Leaf, wanted: Any, initial: ArrayType | None) -> str | None:
     shape, dtype = logical_type(leaf)
     if leaf.kind == "jax" and leaf.key_impl is None and canonical(dtype) != dtype:
         return f"saved as {dtype}, which needs JAX_ENABLE_X64=1"

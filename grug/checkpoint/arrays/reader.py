@@ -12,15 +12,14 @@ from jax.sharding import Mesh
 
 from grug.checkpoint.arrays.grid import Box
 from grug.checkpoint.arrays.leaves import FlatTree
-from grug.checkpoint.arrays.loading import Loader
-from grug.checkpoint.arrays.manifest import read_extra, read_manifest
+from grug.checkpoint.arrays.loading import READ_THREADS, Loader
+from grug.checkpoint.arrays.manifest import Manifest, read_extra, read_manifest
 from grug.checkpoint.arrays.matching import require_fit
-from grug.checkpoint.arrays.targets import Target, assemble, on_single_devices, plan_targets
+from grug.checkpoint.arrays.targets import Target, assemble, on_single_devices, plan_targets, values_of
 from grug.storage import Store
 
-__all__ = ["read_extra", "restore"]
+__all__ = ["read", "read_extra", "restore"]
 
-_READ_THREADS = 8
 # The window is how much may be read ahead into host buffers. This much keeps every thread busy.
 _MAX_WINDOW_BYTES = 256 << 20
 # A small state gets a window of an eighth of its size, since faulting in more pages would cost more than it saves.
@@ -37,8 +36,14 @@ def restore(store: Store, key: str, like: Any, *, staging_bytes: int, mesh: Mesh
     manifest = read_manifest(store, key)
     like = like if isinstance(like, FlatTree) else FlatTree.of(like)
     require_fit(store.path(key), manifest, like)
-    loader, targets = Loader(store, key), plan_targets(manifest, like, mesh)
-    pool = ThreadPoolExecutor(_READ_THREADS, "grug-read")
+    return assemble(
+        like, read(store, key, manifest, plan_targets(manifest, like, mesh), staging_bytes), manifest.resume
+    )
+
+
+def read(store: Store, key: str, manifest: Manifest, targets: list[Target], staging_bytes: int) -> dict[str, Any]:
+    """The value of each target, by its path."""
+    loader, pool = Loader(store, key), ThreadPoolExecutor(READ_THREADS, "grug-read")
     try:
         files = list(manifest.files.items())[jax.process_index() :: jax.process_count()]
         checks = [pool.submit(loader.check_file, name, crc) for name, crc in files]
@@ -46,7 +51,7 @@ def restore(store: Store, key: str, like: Any, *, staging_bytes: int, mesh: Mesh
             _load(targets, loader, pool, min(staging_bytes, _window(targets)))
             for check in checks:
                 check.result()
-        return assemble(manifest, like, targets)
+        return values_of(targets)
     finally:
         pool.shutdown(cancel_futures=True)
 

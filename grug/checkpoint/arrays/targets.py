@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from enum import Enum
 from typing import Any
 
@@ -15,7 +15,7 @@ from grug.checkpoint.arrays import transfer
 from grug.checkpoint.arrays.aliases import tie
 from grug.checkpoint.arrays.grid import Box
 from grug.checkpoint.arrays.leaves import FlatTree, Wanted, array_type, canonical, from_text
-from grug.checkpoint.arrays.manifest import Leaf, Manifest
+from grug.checkpoint.arrays.manifest import Leaf, Manifest, ResumeInfo
 from grug.checkpoint.arrays.matching import logical_type
 
 
@@ -26,8 +26,13 @@ def on_single_devices() -> Iterator[None]:
         yield
 
 
-def plan_targets(manifest: Manifest, like: FlatTree, mesh: Mesh | None, keep_layout: bool = False) -> list["Target"]:
-    """With `keep_layout`, a leaf that the steps have split otherwise than `like` says comes back as they left it."""
+def plan_targets(
+    manifest: Manifest, like: FlatTree, mesh: Mesh | None, keep_layout: bool = False, cast: Collection[str] = ()
+) -> list["Target"]:
+    """One for each array of the manifest. Those in `cast` get the dtypes of `like`.
+
+    With `keep_layout`, a leaf that the steps have split otherwise than `like` says comes back as they left it.
+    """
     wanted, saved = like.arrays, {leaf.path: leaf for leaf in manifest.leaves}
     given = {name: getattr(value, "sharding", None) for name, value in wanted.items()}
     if mesh is not None:
@@ -35,6 +40,8 @@ def plan_targets(manifest: Manifest, like: FlatTree, mesh: Mesh | None, keep_lay
         mesh = next((s.mesh for s in given.values() if isinstance(s, NamedSharding) and isinstance(s.mesh, Mesh)), mesh)
     targets = []
     for name, value in wanted.items():
+        if name not in saved:
+            continue
         # A sharding is stated for a shape, which the steps may have changed.
         stated = given[name] if array_type(value)[1] == logical_type(saved[name])[0] else None
         sharding = stated or _as_saved(saved[name], mesh)
@@ -43,17 +50,23 @@ def plan_targets(manifest: Manifest, like: FlatTree, mesh: Mesh | None, keep_lay
             sharding = stated if saved_as.is_equivalent_to(stated, len(value.shape)) else saved_as
         if isinstance(value, Wanted) and value.in_host_memory:
             sharding = (sharding or SingleDeviceSharding(jax.local_devices()[0])).with_memory_kind("pinned_host")
-        targets.append(Target(saved[name], sharding))
+        targets.append(Target(saved[name], sharding, array_type(value)[0] if name in cast else None))
     return targets
 
 
-def assemble(manifest: Manifest, like: FlatTree, targets: list["Target"]) -> Any:
-    wanted = like.arrays
+def values_of(targets: list["Target"]) -> dict[str, Any]:
     with on_single_devices():
-        values = {name: from_text(manifest.text(name), value) for name, value in like.others.items()}
-        values |= {each.leaf.path: _as_member(each.value(), wanted[each.leaf.path]) for each in targets}
-    tree = like.structure.unflatten(values[name] for name, _ in like.leaves)
-    return tie(tree, manifest.resume.aliases if manifest.resume else ())
+        return {each.leaf.path: each.value() for each in targets}
+
+
+def assemble(like: FlatTree, arrays: Mapping[str, Any], resume: ResumeInfo | None) -> Any:
+    """The tree of `like`, with these arrays, and with the text and the shared objects that `resume` records."""
+    texts, aliases = (resume.others, resume.aliases) if resume else ({}, ())
+    values = (
+        _as_member(arrays[name], leaf) if name in arrays else from_text(texts.get(name), leaf)
+        for name, leaf in like.leaves
+    )
+    return tie(like.structure.unflatten(values), aliases)
 
 
 def _as_member(value: Any, like: Any) -> Any:
@@ -76,9 +89,10 @@ def _as_saved(leaf: Leaf, mesh: Any) -> Sharding | None:
 class Target:
     """Assembles one restored leaf from the parts that are read for it."""
 
-    def __init__(self, leaf: Leaf, sharding: Sharding | None) -> None:
+    def __init__(self, leaf: Leaf, sharding: Sharding | None, cast: str | None = None) -> None:
         self.leaf = leaf
         self.dtype = jnp.dtype(leaf.dtype)
+        self._final_dtype = jnp.dtype(cast or leaf.dtype)
         self.sharding = sharding
         self._shards: dict[Any, Any] = {}
         self._devices: dict[Box, list[Any]] = {}
@@ -129,11 +143,17 @@ class Target:
         return list(dict.fromkeys(chunk for box in boxes for chunk in box.cells(self.leaf.chunk)))
 
     def buffer(self, box: Box) -> np.ndarray:
+        return self._allocate(box, self.dtype)
+
+    def _allocate(self, box: Box, dtype: np.dtype) -> np.ndarray:
         if self.sharding is None and self.leaf.kind != "jax":
-            return np.empty(box.shape, self.dtype)
-        return transfer.restore_buffer(box.shape, self.dtype)
+            return np.empty(box.shape, dtype)
+        return transfer.restore_buffer(box.shape, dtype)
 
     def place(self, data: np.ndarray, part: Box, shard: Box) -> None:
+        if data.dtype != self._final_dtype:
+            stored, data = data, self._allocate(part, self._final_dtype)
+            np.copyto(data, stored, casting="unsafe")
         if self.sharding is None:
             self._shards[None] = jax.device_put(data).block_until_ready() if self.leaf.kind == "jax" else data
             return
@@ -143,7 +163,7 @@ class Target:
                 self._shards[device] = jax.device_put(data, home)
                 continue
             if device not in self._shards:
-                self._shards[device] = transfer.zeros_on(shard.shape, canonical(self.dtype), device)
+                self._shards[device] = transfer.zeros_on(shard.shape, canonical(data.dtype), device)
             self._shards[device] = transfer.paste(self._shards[device], data, part.within(shard).start)
         # The host buffer is free only when the transfers have ended.
         jax.block_until_ready(list(self._shards.values()))
@@ -168,13 +188,14 @@ class Target:
         else:
             # A key's own axes come last and are never sharded, so the key's sharding also fits its data.
             arrays = [shards[device] for device in sharding.addressable_devices_indices_map(logical_type(leaf)[0])]
-            array = jax.make_array_from_single_device_arrays(leaf.shape, sharding, arrays, dtype=canonical(self.dtype))
+            dtype = canonical(self._final_dtype)
+            array = jax.make_array_from_single_device_arrays(leaf.shape, sharding, arrays, dtype=dtype)
         if leaf.key_impl:
             return jax.random.wrap_key_data(array, impl=leaf.key_impl)
-        return _weakened(array) if leaf.weak or (leaf.kind == "python" and leaf.dtype != "bool") else array
+        return weakened(array) if leaf.weak or (leaf.kind == "python" and leaf.dtype != "bool") else array
 
 
-def _weakened(array: Any) -> jax.Array:
+def weakened(array: Any) -> jax.Array:
     """The same buffers with a weak type. JAX has no function for this, so it calls the array's constructor."""
     shards = [shard.data for shard in array.addressable_shards]
     return type(array)(jax.typeof(array).update(weak_type=True), array.sharding, shards, committed=array.committed)

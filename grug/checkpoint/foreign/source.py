@@ -15,7 +15,7 @@ class ForeignSource(Protocol):
     """The only subtrees that such a source can hold, which stand in for an empty `run.init_only`. Empty for any."""
 
     def arrays(self) -> Mapping[str, jax.ShapeDtypeStruct]:
-        """The stored shape and dtype of each array. No array is read."""
+        """The stored shape and dtype of each array. No array is read. A PRNG key may be a key or its data."""
 
     def read(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
         """Those arrays, cast to the wanted dtypes: on the wanted sharding, or as numpy where there is none.

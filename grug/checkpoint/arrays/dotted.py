@@ -1,0 +1,103 @@
+"""The names that people give to leaves and subtrees: keys joined with dots, such as `params.layers.0`. No JAX here."""
+
+import ast
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import groupby
+
+from grug.checkpoint.arrays.manifest import Leaf
+from grug.config.nearest import nearest
+from grug.text import count, hosts_text
+
+# One key of a leaf's path: an attribute, a quoted string, or whatever else Python has printed between brackets.
+_KEY = re.compile(r"""\.([^.\[]*)|\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]|\[(.*?)\](?=[.\[]|$)""", re.DOTALL)
+_MOST_SUGGESTED = 12
+
+
+def keys_of(path: str) -> tuple[str | int, ...]:
+    """The keys of a path such as `['layers'][0].weight`. One that is no string or integer is given as it prints."""
+    keys: list[str | int] = []
+    for attribute, quoted, other in _KEY.findall(path):
+        if quoted:
+            keys.append(ast.literal_eval(quoted))
+        else:
+            keys.append(int(other) if re.fullmatch(r"-?[0-9]+", other) else attribute or other)
+    return tuple(keys)
+
+
+def dotted(path: str) -> str:
+    """Empty for a state that is a single array."""
+    return ".".join(map(str, keys_of(path)))
+
+
+def dotted_name(leaf: Leaf) -> str:
+    """What `grug.restore(subtree=)` and `run.init_only` call a stored array."""
+    return dotted(leaf.path)
+
+
+def is_within(name: str, subtree: str) -> bool:
+    return name == subtree or name.startswith(f"{subtree}.")
+
+
+def relative_to(subtree: str, names: Mapping[str, str]) -> dict[str, str]:
+    """The entries whose names are in the subtree, named from its root."""
+    return {key: name[len(subtree) + 1 :] for key, name in names.items() if is_within(name, subtree)}
+
+
+def suggest_subtree(wrong: str, names: Iterable[str]) -> str:
+    """A sentence with the nearest subtree, or else with those beside the place where `wrong` leaves the tree."""
+    subtrees = dict.fromkeys(subtree for name in names if name for subtree in _ancestors(name))
+    if not subtrees:
+        return "It has no subtrees."
+    parent = next((each for each in reversed(list(_ancestors(wrong))) if each in subtrees), "")
+    beside = [each for each in subtrees if each.rpartition(".")[0] == parent]
+    if not beside:
+        return f"{parent} is a single array."
+    deeper = min((each for each in subtrees if each.endswith(f".{wrong}")), key=len, default=None)
+    by_key = {each.rpartition(".")[2]: each for each in beside}
+    near = nearest(wrong.removeprefix(parent).lstrip(".").partition(".")[0], by_key)
+    if match := deeper or (near and by_key[near]):
+        return f"Did you mean {match}?"
+    return f"It has {hosts_text(beside, _MOST_SUGGESTED)}."
+
+
+def summarise(chosen: Collection[str], names: Iterable[str]) -> list[str]:
+    """Names every one of `chosen`, and no other of `names`, in few words.
+
+    A subtree that is chosen whole is named once, and so is the same part of several layers: `layers.{0-47}.bias`.
+    """
+    spared = {subtree for name in set(names) - set(chosen) for subtree in _ancestors(name)}
+    groups = Counter(tuple(next((s for s in _ancestors(n) if s not in spared), n).split(".")) for n in chosen)
+    for position in reversed(range(max(map(len, groups), default=0))):
+        groups = _merge_numbers(groups, position)
+    return [
+        (".".join(keys) or "(root)") + (f" ({count(arrays, 'array')})" if arrays > 1 else "")
+        for keys, arrays in groups.items()
+    ]
+
+
+def _ancestors(name: str) -> Iterator[str]:
+    """From the top, and ending with the name itself."""
+    yield from (name[: dot.start()] for dot in re.finditer(r"\.", name))
+    yield name
+
+
+def _merge_numbers(groups: Counter[tuple[str, ...]], position: int) -> Counter[tuple[str, ...]]:
+    alike = defaultdict(list)
+    for keys in groups:
+        is_number = position < len(keys) and re.fullmatch("0|[1-9][0-9]*", keys[position])
+        alike[(keys[:position], keys[position + 1 :]) if is_number else (keys, None)].append(keys)
+    merged: Counter[tuple[str, ...]] = Counter()
+    for (before, after), members in alike.items():
+        if after is None or len(members) == 1:
+            merged[members[0]] = groups[members[0]]
+            continue
+        numbers = sorted(int(keys[position]) for keys in members)
+        merged[(*before, f"{{{_spans(numbers)}}}", *after)] = sum(groups[keys] for keys in members)
+    return merged
+
+
+def _spans(numbers: list[int]) -> str:
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
