@@ -1,7 +1,7 @@
 """Launch expert-parallel JAX training on Ray.
 
 `load` resolves a config, `plan` shows what it would run, and `run` or `submit` starts it. A training script
-uses `Worker` for its steps and checkpoints. Only the names in `__all__` are public.
+uses `Worker` for its steps and checkpoints, and any script can `restore` one. Only the names in `__all__` are public.
 """
 
 import importlib
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from grug.offload.pieces import update_in_pieces as update_in_pieces
     from grug.offload.reference import Reference as Reference
     from grug.planning.plan import plan as plan
+    from grug.reading.entry import restore as restore
     from grug.worker.worker import Worker as Worker
 
 # Each name is imported on first use, so that planning loads neither JAX nor Ray.
@@ -58,6 +59,7 @@ _EXPORTS = {
     "grug.offload.pieces": ["update_in_pieces"],
     "grug.offload.reference": ["Reference"],
     "grug.planning.plan": ["plan"],
+    "grug.reading.entry": ["restore"],
     "grug.worker.worker": ["Worker"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}

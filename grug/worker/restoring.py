@@ -14,7 +14,7 @@ from grug.checkpoint import tracked
 from grug.checkpoint.arrays import matching, reader
 from grug.checkpoint.arrays.from_snapshot import SnapshotReader
 from grug.checkpoint.arrays.leaves import FlatTree
-from grug.checkpoint.arrays.manifest import Damaged, Files, Manifest, ResumeInfo, read_manifest
+from grug.checkpoint.arrays.manifest import Damaged, Files, Manifest, ResumeInfo, read_manifest, read_own_extra
 from grug.checkpoint.arrays.selection import Selection, Terms, select_saved
 from grug.checkpoint.arrays.targets import assemble, plan_targets
 from grug.checkpoint.snapshot import Snapshot
@@ -138,7 +138,9 @@ class _Restorer:
         fresh = self._fresh_leaves(selection)
         restored = self._put_together(offer, like, source.read(), source.manifest.resume, fresh)
         restored = replace(restored, tracked=tracked.decode(source.extra), snapshot=Kept(name, slot))
-        return _Read(restored, _notice(f"the snapshot of step {offer.step}", selection), holder is not None)
+        return _Read(
+            restored, selection.notice(f"the snapshot of step {offer.step}") if selection else None, holder is not None
+        )
 
     def _open_snapshot(self, name: str, holder: int | None) -> tuple[SnapshotReader, Selection | None, int]:
         slot, descriptor = self._link.open_slot(OpenSnapshot(name, holder))
@@ -177,13 +179,13 @@ class _Restorer:
         # Another run's place in its data means something only to a run that goes on from just there.
         if not offer.init_format or (offer.step and not config.run.init_only and f"/step-{offer.step:08d}-" in key):
             restored = replace(restored, tracked=self._tracked(store(), key, saved.world_size))
-        return _Read(restored, _notice(place, selection))
+        return _Read(restored, selection.notice(place) if selection else None)
 
     def _from_foreign(self, offer: Offer) -> _Read:
         fresh = self._call()
         source = foreign_state.open_source(str(offer.init_format), str(offer.run_dir), self._config, self._notices)
         arrays, selection = foreign_state.read_foreign(source, fresh, self._source_terms)
-        return _Read(self._put_together(offer, fresh.like, arrays, None, fresh), _notice(source.place, selection))
+        return _Read(self._put_together(offer, fresh.like, arrays, None, fresh), selection.notice(source.place))
 
     def _agreed_manifest(self, store: Store, key: str) -> Manifest:
         """It decides whether `init_state` is called, so no rank may go on alone."""
@@ -196,7 +198,7 @@ class _Restorer:
         return manifest
 
     def _tracked(self, store: Store, key: str, saved_ranks: int) -> dict[str, Any]:
-        extra, ranks = reader.read_extra(store, key, self._rank % saved_ranks), self._config.cluster.world_size
+        extra, ranks = read_own_extra(store, key, self._rank % saved_ranks), self._config.cluster.world_size
         if extra and self._rank == 0 and saved_ranks != ranks and not _tracked_states_equal(store, key, saved_ranks):
             self._link.send(
                 Notice(
@@ -248,12 +250,6 @@ def _select(place: str, saved: Manifest, like: FlatTree, terms: Terms | None) ->
     return saved, None
 
 
-def _notice(place: str, selection: Selection | None) -> str | None:
-    if selection is None or not selection.changes:
-        return None
-    return "\n  ".join([f"the state differs from {place}:", *selection.changes])
-
-
 def _is_traceable(files: Files, key: str) -> bool:
     try:
         resume = read_manifest(files, key).resume
@@ -288,4 +284,4 @@ def _abstract_state(
 
 def _tracked_states_equal(store: Store, key: str, ranks: int) -> bool:
     with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-        return len(set(pool.map(lambda rank: hash(reader.read_extra(store, key, rank)), range(ranks)))) == 1
+        return len(set(pool.map(lambda rank: hash(read_own_extra(store, key, rank)), range(ranks)))) == 1

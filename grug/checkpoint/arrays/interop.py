@@ -1,4 +1,4 @@
-"""The files that let zarr and Orbax read a checkpoint. grug restores from its manifest, and only checks these."""
+"""The files that let zarr and Orbax read a checkpoint. A worker restores from the manifest, and only checks these."""
 
 import json
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 from grug.checkpoint.arrays.manifest import MANIFEST, Leaf, Manifest, ResumeInfo, checksum, encode_manifest
 
+TREE = "_METADATA"
 _SEQUENCE_KEY, _DICT_KEY = 1, 2
 
 
@@ -38,10 +39,23 @@ def describing_files(entries: Sequence[Entry], world_size: int, resume: ResumeIn
     return files | {MANIFEST: encode_manifest(Manifest(world_size, leaves, sums, resume))}
 
 
+def read_entries(tree: bytes, manifest: Manifest) -> list[Entry]:
+    """From the content of the file TREE, which has the arrays in the manifest's order."""
+    leaves = iter(manifest.leaves)
+    return [
+        Entry(
+            tuple(key["key"] for key in entry["key_metadata"]),
+            tuple(key["key_type"] == _SEQUENCE_KEY for key in entry["key_metadata"]),
+            value["value_type"] if (value := entry["value_metadata"])["skip_deserialize"] else next(leaves),
+        )
+        for entry in json.loads(tree)["tree_metadata"].values()
+    ]
+
+
 def _interop_files(entries: Sequence[Entry]) -> dict[str, bytes]:
     leaves = [entry.value for entry in entries if isinstance(entry.value, Leaf)]
     documents: dict[str, Any] = {f"{leaf.folder}/zarr.json": _zarr_array(leaf) for leaf in leaves}
-    documents["_METADATA"] = {
+    documents[TREE] = {
         "tree_metadata": {str(entry.keys): _tree_entry(entry) for entry in entries},
         "use_ocdbt": False,
         "use_zarr3": True,

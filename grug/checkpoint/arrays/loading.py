@@ -1,22 +1,31 @@
-"""Read boxes of stored arrays into host buffers, checking every byte."""
+"""Read boxes of stored arrays into host buffers, checking every byte. No JAX here."""
 
 import threading
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from grug.checkpoint.arrays import manifest
 from grug.checkpoint.arrays.grid import Box
 from grug.checkpoint.arrays.manifest import CHECKSUM_BYTES, Leaf, checksum, damaged
-from grug.checkpoint.arrays.transfer import as_bytes
+from grug.checkpoint.arrays.staging import as_bytes
 from grug.storage import Store
 from grug.storage.base import Source
 
 # A chunk is read in runs of this size, which are still in the processor's cache for their checksum.
 _RUN_BYTES = 1 << 20
 READ_THREADS = 8
+
+
+def dtype_of(leaf: Leaf) -> np.dtype:
+    return np.dtype(getattr(ml_dtypes, leaf.dtype, leaf.dtype))
+
+
+def as_saved_kind(leaf: Leaf, array: np.ndarray) -> Any:
+    """A value that was saved as a Python number or a numpy scalar, as one again."""
+    return array.item() if leaf.kind == "python" else array[()] if leaf.kind == "numpy_scalar" else array
 
 
 class Loader:
@@ -29,13 +38,14 @@ class Loader:
         self._locks: dict[int, threading.Lock] = {}
         self._checksums: dict[int, Any] = {}
 
-    def check_file(self, name: str, expected: int) -> None:
-        if checksum(manifest.read_required(self._store, self._key, name)) != expected:
+    def check_file(self, name: str, expected: int) -> bytes:
+        if checksum(data := manifest.read_required(self._store, self._key, name)) != expected:
             raise damaged(self._store, self._key, name, "fails its checksum")
+        return data
 
     def read_chunk(self, leaf: Leaf, chunk: Box, buffers: Mapping[Box, np.ndarray], shared: bool) -> None:
         """Fill the part of each buffer that the chunk covers. Other processes read a `shared` chunk too."""
-        name, dtype = leaf.chunk_file(chunk), jnp.dtype(leaf.dtype)
+        name, dtype = leaf.chunk_file(chunk), dtype_of(leaf)
         expected_size = chunk.size * dtype.itemsize + CHECKSUM_BYTES
         touched = {box: buffer for box, buffer in buffers.items() if box.overlap(chunk)}
 

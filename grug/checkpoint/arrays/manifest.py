@@ -180,6 +180,11 @@ def read_extra(store: Files, key: str, rank: int) -> bytes | None:
     """The opaque state that a rank saved. None if it gave none, or if the save had fewer ranks."""
     if rank >= read_manifest(store, key).world_size:
         return None
+    return read_own_extra(store, key, rank)
+
+
+def read_own_extra(store: Files, key: str, rank: int) -> bytes | None:
+    """As `read_extra`, for a rank that is known to have taken part in the save."""
     data = read_required(store, key, extra_file(rank))
     extra = data[1:-CHECKSUM_BYTES] if data.startswith(b"\1") else None
     if data != encode_extra(extra):

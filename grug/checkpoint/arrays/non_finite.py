@@ -11,6 +11,7 @@ import numpy as np
 from grug.checkpoint.arrays import transfer
 from grug.checkpoint.arrays.grid import Box
 from grug.checkpoint.arrays.manifest import Leaf, Limits, checksum
+from grug.checkpoint.arrays.staging import as_bytes
 
 _RUN_BYTES = 8 << 20
 
@@ -31,7 +32,7 @@ def scan(leaf: Leaf, part: np.ndarray, crc: int = 0) -> tuple[int, Counter[str]]
     counts = Counter[str]()
     for block in transfer.blocks(part):
         # The checksum goes first, since it is the quicker of the two at bringing a block into the cache.
-        crc = checksum(transfer.as_bytes(block), crc)
+        crc = checksum(as_bytes(block), crc)
         if leaf.kind != "python" and not transfer.is_finite(block):
             counts += count_block(block)
     return crc, counts

@@ -41,7 +41,9 @@ def restore(store: Store, key: str, like: Any, *, staging_bytes: int, mesh: Mesh
     )
 
 
-def read(store: Store, key: str, manifest: Manifest, targets: list[Target], staging_bytes: int) -> dict[str, Any]:
+def read(
+    store: Store, key: str, manifest: Manifest, targets: list[Target], staging_bytes: int = _MAX_WINDOW_BYTES
+) -> dict[str, Any]:
     """The value of each target, by its path."""
     loader, pool = Loader(store, key), ThreadPoolExecutor(READ_THREADS, "grug-read")
     try:

@@ -47,6 +47,9 @@ class Selection:
     initialised: list[str]
     changes: list[str]
 
+    def notice(self, place: str) -> str | None:
+        return "\n  ".join([f"the state differs from {place}:", *self.changes]) if self.changes else None
+
 
 # Given a leaf's path and what identifies its stored array: why they do not fit, or a cast, or None.
 Compare = Callable[[str, str], str | Cast | None]

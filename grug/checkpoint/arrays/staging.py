@@ -18,6 +18,11 @@ _HUGE_PAGE_BYTES = 2 << 20
 _HUGE_BYTES = 4 << 20
 
 
+def as_bytes(array: np.ndarray) -> memoryview:
+    """The memory of a contiguous array."""
+    return array.reshape(-1).view(np.uint8).data
+
+
 def aligned(nbytes: int, alignment: int, offset: int = 0) -> np.ndarray:
     raw = np.empty(nbytes + alignment - 1, np.uint8)
     start = (offset - raw.__array_interface__["data"][0]) % alignment

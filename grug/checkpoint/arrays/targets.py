@@ -15,6 +15,7 @@ from grug.checkpoint.arrays import transfer
 from grug.checkpoint.arrays.aliases import tie
 from grug.checkpoint.arrays.grid import Box
 from grug.checkpoint.arrays.leaves import FlatTree, Wanted, array_type, canonical, from_text
+from grug.checkpoint.arrays.loading import as_saved_kind
 from grug.checkpoint.arrays.manifest import Leaf, Manifest, ResumeInfo
 from grug.checkpoint.arrays.matching import logical_type
 
@@ -184,7 +185,7 @@ class Target:
         if sharding is None:
             array = shards[None]
             if leaf.kind != "jax":
-                return array if leaf.kind == "numpy" else array[()] if leaf.kind == "numpy_scalar" else array.item()
+                return as_saved_kind(leaf, array)
         else:
             # A key's own axes come last and are never sharded, so the key's sharding also fits its data.
             arrays = [shards[device] for device in sharding.addressable_devices_indices_map(logical_type(leaf)[0])]

@@ -28,11 +28,6 @@ _SCAN_BYTES = 2 << 20
 _INFINITY = {np.dtype(jnp.bfloat16): 0x7F80, np.dtype(np.float16): 0x7C00}
 
 
-def as_bytes(array: np.ndarray) -> memoryview:
-    """The memory of a contiguous array."""
-    return array.reshape(-1).view(np.uint8).data
-
-
 def blocks(array: np.ndarray) -> Iterator[np.ndarray]:
     """Parts of a contiguous array that stay in the processor's cache from one pass over them to the next."""
     flat, step = array.reshape(-1), _SCAN_BYTES // array.itemsize

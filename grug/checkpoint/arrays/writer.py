@@ -14,7 +14,7 @@ from grug.checkpoint.arrays import manifest, non_finite, transfer
 from grug.checkpoint.arrays.interop import describing_files
 from grug.checkpoint.arrays.manifest import CHECKSUM_BYTES, Leaf, Limits, Receipt, ResumeInfo
 from grug.checkpoint.arrays.share import Chunk, Share, plan_share
-from grug.checkpoint.arrays.staging import BufferPool
+from grug.checkpoint.arrays.staging import BufferPool, as_bytes
 from grug.errors import GrugError
 from grug.storage import Store
 
@@ -228,7 +228,7 @@ class _Save:
             for part in parts():
                 crc, found = non_finite.scan(leaf, part, crc)
                 counts += found
-                yield transfer.as_bytes(part)
+                yield as_bytes(part)
             if counts:
                 self._non_finite[name] = leaf, counts
             self._checksums[name] = crc
