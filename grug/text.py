@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -46,15 +46,28 @@ def count(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def ranks_text(ranks: Sequence[int], most: int = 8) -> str:
+def spans_of(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """Each run of consecutive numbers, as its first and its last."""
+    # Consecutive numbers have the same difference from their index.
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]))
+    return [(run[0], run[-1]) for run in runs]
+
+
+def ranks_text(ranks: Collection[int], most: int = 8) -> str:
     """Such as `ranks 0-3, 7`, with at most `most` ranges."""
-    # Consecutive ranks have the same difference from their index.
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])]
-    spans = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+    return _numbers_text("rank", ranks, most)
+
+
+def steps_text(steps: Collection[int], most: int = 8) -> str:
+    """Such as `steps 41-45, 90`."""
+    return _numbers_text("step", steps, most)
+
+
+def _numbers_text(noun: str, numbers: Collection[int], most: int) -> str:
+    spans = [str(first) if first == last else f"{first}-{last}" for first, last in spans_of(numbers)]
     if len(spans) > most:
         spans = [*spans[:most], "..."]
-    noun = "ranks" if len(ranks) > 1 else "rank"
-    return f"{noun} {', '.join(spans)}"
+    return f"{noun}{'s' if len(numbers) > 1 else ''} {', '.join(spans)}"
 
 
 def hosts_text(hosts: Sequence[str], most: int = 6) -> str:

@@ -1,7 +1,7 @@
 """What a checkpoint is, and which of a run's to keep. Nothing here touches storage."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True, order=True)
@@ -17,15 +17,36 @@ class Checkpoint:
     damage: str | None = None
     marked: bool = False
     """Its damage was found by an earlier launch."""
+    line: int = 0
+    """How many rollbacks the run had had when it was saved."""
+    superseded: bool = False
+    """A rollback has taken it off the run's line."""
+    on_request: bool = field(default=False, compare=False)
+    """A user, and not the cadence, has decided whether it is permanent."""
+    size: int | None = field(default=None, compare=False)
+    time: float | None = field(default=None, compare=False)
+
+    @property
+    def name(self) -> str:
+        # With the attempt, a step saved again is a new folder. With the run's id, no other run's folder is ours.
+        return f"step-{self.step:08d}-attempt-{self.attempt}-{self.run_id}"
 
     @property
     def key(self) -> str:
-        # With the attempt, a step saved again is a new folder. With the run's id, no other run's folder is ours.
-        return f"checkpoints/step-{self.step:08d}-attempt-{self.attempt}-{self.run_id}"
+        return f"checkpoints/{self.name}"
+
+    @property
+    def exists(self) -> bool:
+        """Whether it was committed and is not being deleted, sound or not."""
+        return self.committed or self.damage is not None
 
     @property
     def sound(self) -> bool:
         return self.committed and self.damage is None
+
+    @property
+    def is_resumable(self) -> bool:
+        return self.sound and not self.superseded
 
 
 class Catalog:
@@ -33,7 +54,7 @@ class Catalog:
 
     def __init__(self, checkpoints: Iterable[Checkpoint] = ()) -> None:
         self._by_key = {checkpoint.key: checkpoint for checkpoint in checkpoints}
-        self.newest = self._newest_sound()
+        self.newest = self._newest_resumable()
 
     def __iter__(self) -> Iterator[Checkpoint]:
         """Oldest first."""
@@ -41,26 +62,35 @@ class Catalog:
 
     @property
     def has_any(self) -> bool:
-        """Whether a checkpoint was ever committed and not deleted, sound or not."""
-        return any(checkpoint.committed or checkpoint.damage for checkpoint in self._by_key.values())
+        """Whether the run's line has a checkpoint, sound or not."""
+        return any(checkpoint.exists and not checkpoint.superseded for checkpoint in self._by_key.values())
+
+    def get(self, key: str) -> Checkpoint | None:
+        return self._by_key.get(key)
 
     def put(self, checkpoint: Checkpoint) -> None:
         self._by_key[checkpoint.key] = checkpoint
-        self.newest = self._newest_sound()
+        self.newest = self._newest_resumable()
 
     def remove(self, checkpoint: Checkpoint) -> None:
         """Forget an unwanted checkpoint that has been deleted."""
         del self._by_key[checkpoint.key]
 
     def expire(self, keep_last: int) -> None:
-        """Give up the temporary checkpoints beyond the newest `keep_last`. Damaged ones stay, and do not count."""
-        for checkpoint in [checkpoint for checkpoint in self if checkpoint.sound][:-keep_last]:
+        """Give up the temporary checkpoints beyond the newest `keep_last`.
+
+        Superseded ones go once the line has reached their step. Damaged ones stay, and do not count.
+        """
+        reached = self.newest.step if self.newest else -1
+        old = [checkpoint for checkpoint in self if checkpoint.is_resumable][:-keep_last]
+        replaced = [each for each in self if each.sound and each.superseded and each.step <= reached]
+        for checkpoint in old + replaced:
             if not checkpoint.permanent:
                 self._by_key[checkpoint.key] = replace(checkpoint, committed=False)
 
     def unwanted(self) -> list[Checkpoint]:
         """The expired checkpoints and the saves without a commit, which include any save that is under way."""
-        return [checkpoint for checkpoint in self if not checkpoint.committed and checkpoint.damage is None]
+        return [checkpoint for checkpoint in self if not checkpoint.exists]
 
-    def _newest_sound(self) -> Checkpoint | None:
-        return max((checkpoint for checkpoint in self._by_key.values() if checkpoint.sound), default=None)
+    def _newest_resumable(self) -> Checkpoint | None:
+        return max((checkpoint for checkpoint in self._by_key.values() if checkpoint.is_resumable), default=None)

@@ -14,7 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from grug.checkpoint.catalog import Checkpoint
+from grug.checkpoint.catalog import Catalog, Checkpoint
+from grug.checkpoint.selection import Selector, select_sound
 from grug.errors import ConfigError, StorageError
 from grug.rundir.directory import RunDirectory, encode
 from grug.storage import open_store
@@ -37,8 +38,15 @@ def list_checkpoints(directory: RunDirectory, run_id: str, once_committed: Colle
     with ThreadPoolExecutor(16) as pool:
         inspected = sorted(pool.map(lambda checkpoint: _inspect(directory, checkpoint), found))
 
+    # Read last, since a line's record is older than its checkpoints.
+    lines = directory.lines(at_least=max((checkpoint.line for checkpoint in inspected), default=0))
+    # One whose record cannot be read may be of any line, so it counts as the run's.
+    inspected = [
+        replace(each, superseded=each.committed and lines.is_superseded(each.line, each.step)) for each in inspected
+    ]
+
     def has_lost_its_record(checkpoint: Checkpoint) -> bool:
-        if checkpoint.committed or checkpoint.damage:
+        if checkpoint.exists:
             return False
         # The second look is for a live run, whose launcher may have begun to delete it since the first.
         return checkpoint.key in once_committed or (
@@ -51,23 +59,30 @@ def list_checkpoints(directory: RunDirectory, run_id: str, once_committed: Colle
     ]
 
 
+def read_catalog(directory: RunDirectory) -> Catalog:
+    return Catalog(list_checkpoints(directory, (directory.identity() or {})["id"]))
+
+
 def split_path(url: str) -> tuple[str, str | None]:
-    """A checkpoint's path as its run directory and its key. Any other path has no key."""
-    parts = re.fullmatch(rf"(?:(.*)/)?(checkpoints/{_NAME.pattern})/*", url)
+    """A checkpoint's path as its run directory and its name. Any other path has no name."""
+    parts = re.fullmatch(rf"(?:(.*)/)?checkpoints/({_NAME.pattern})/*", url)
     return (parts[1] or ".", parts[2]) if parts else (url, None)
 
 
 def open_checkpoint(
-    url: str, step: int | None = None, env: Mapping[str, str] | None = None
+    url: str, step: Selector = None, env: Mapping[str, str] | None = None
 ) -> tuple[RunDirectory, Checkpoint]:
     """The sound checkpoint that a path names. Of a run directory, that of `step`, or else the newest."""
-    run_dir, key = split_path(url)
+    run_dir, name = split_path(url)
     directory = RunDirectory.existing(open_store(run_dir, env))
-    sound = [each for each in list_checkpoints(directory, (directory.identity() or {})["id"]) if each.sound]
-    if not (chosen := [each for each in sound if key in (None, each.key) and step in (None, each.step)]):
-        others = f"The newest there is {directory.store.path(sound[-1].key)}." if sound else "That run has none."
-        raise ConfigError(f"{url} names no complete checkpoint. {others}")
-    return directory, chosen[-1]
+    catalog = read_catalog(directory)
+    try:
+        checkpoint = select_sound(catalog, name or step)
+    except ConfigError as error:
+        raise ConfigError(f"{directory.url}: {error}") from None
+    if step not in (None, checkpoint.step, checkpoint.name):
+        raise ConfigError(f"{url} is the checkpoint of step {checkpoint.step}, not {step}. Give its run directory.")
+    return directory, checkpoint
 
 
 def commit(directory: RunDirectory, checkpoint: Checkpoint, *, world_size: int, size: int) -> None:
@@ -76,6 +91,7 @@ def commit(directory: RunDirectory, checkpoint: Checkpoint, *, world_size: int, 
         "step": checkpoint.step,
         "attempt": checkpoint.attempt,
         "launch": checkpoint.launch,
+        "line": checkpoint.line,
         "permanent": checkpoint.permanent,
         "world_size": world_size,
         "bytes": size,
@@ -92,7 +108,7 @@ def copy_records(directory: RunDirectory, checkpoints: Iterable[Checkpoint]) -> 
     """Make the copies that are missing from commits/."""
     copied = set(directory.store.list("commits"))
     for checkpoint in checkpoints:
-        if (checkpoint.committed or checkpoint.damage) and _copy_name(checkpoint) not in copied:
+        if checkpoint.exists and _copy_name(checkpoint) not in copied:
             directory.store.create(_copy_key(checkpoint), directory.store.read(_commit_key(checkpoint)) or b"")
 
 
@@ -100,11 +116,23 @@ def mark_damaged(directory: RunDirectory, checkpoint: Checkpoint) -> None:
     directory.store.create(_damage_key(checkpoint), encode({"damage": checkpoint.damage, "time": time.time()}))
 
 
+def store_retention(directory: RunDirectory, checkpoint: Checkpoint) -> None:
+    """A user's word on whether it is permanent, which goes before that of the commit record."""
+    directory.store.write(_retention_key(checkpoint), encode({"permanent": checkpoint.permanent, "time": time.time()}))
+
+
 def delete(directory: RunDirectory, checkpoint: Checkpoint) -> None:
     # The records go first, so that a deletion cut short never leaves something that counts.
+    uncommit(directory, checkpoint)
+    directory.store.delete(checkpoint.key)
+
+
+def uncommit(directory: RunDirectory, checkpoint: Checkpoint) -> None:
+    """Leaves an abandoned save, which anyone may delete."""
     directory.store.delete(_copy_key(checkpoint))
     directory.store.delete(_commit_key(checkpoint))
-    directory.store.delete(checkpoint.key)
+    if checkpoint.marked:
+        directory.store.delete(_damage_key(checkpoint))
 
 
 def _inspect(directory: RunDirectory, checkpoint: Checkpoint) -> Checkpoint:
@@ -116,10 +144,24 @@ def _inspect(directory: RunDirectory, checkpoint: Checkpoint) -> Checkpoint:
     try:
         record = json.loads(stored)
         if record.pop("crc32") == _checksum(record) and record["step"] == checkpoint.step:
-            return replace(checkpoint, committed=True, permanent=record["permanent"], launch=record["launch"])
+            facts = {"launch": record["launch"], "line": record.get("line", 0), "size": record["bytes"]}
+            checkpoint = replace(
+                checkpoint, committed=True, permanent=record["permanent"], time=record["time"], **facts
+            )
+            return _with_retention(directory, checkpoint)
     except (ValueError, LookupError, TypeError, AttributeError):
         pass
     return replace(checkpoint, damage=checkpoint.damage or "its commit record is cut short or altered")
+
+
+def _with_retention(directory: RunDirectory, checkpoint: Checkpoint) -> Checkpoint:
+    if (stored := directory.store.read(_retention_key(checkpoint))) is None:
+        return checkpoint
+    # A record that cannot be read may have said to keep it.
+    is_released = False
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        is_released = json.loads(stored)["permanent"] is False
+    return replace(checkpoint, permanent=not is_released, on_request=True)
 
 
 def _checksum(record: dict[str, Any]) -> int:
@@ -131,7 +173,7 @@ def _commit_key(checkpoint: Checkpoint) -> str:
 
 
 def _copy_name(checkpoint: Checkpoint) -> str:
-    return f"{checkpoint.key.removeprefix('checkpoints/')}.json"
+    return f"{checkpoint.name}.json"
 
 
 def _copy_key(checkpoint: Checkpoint) -> str:
@@ -140,3 +182,7 @@ def _copy_key(checkpoint: Checkpoint) -> str:
 
 def _damage_key(checkpoint: Checkpoint) -> str:
     return f"{checkpoint.key}/_grug/damaged.json"
+
+
+def _retention_key(checkpoint: Checkpoint) -> str:
+    return f"{checkpoint.key}/_grug/retention.json"

@@ -1,7 +1,8 @@
 """The declaration of every command, which both the parser and `--help` read."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from grug.config.units import Duration
@@ -87,6 +88,33 @@ def _positive_duration(text: str) -> Duration:
         raise ValueError("must be above 0")
     return seconds
 
+
+def _checkpoint(text: str) -> int | str:
+    """A step, or the name of one of a step's several checkpoints, alone or in its path."""
+    if name := re.search(r"(?:^|/)(step-\d+-attempt-\d+-[0-9a-f]+)/*$", text):
+        return name[1]
+    try:
+        return _whole_number(text)
+    except ValueError:
+        raise ValueError("is neither a step nor a checkpoint's name. `grug checkpoints` lists both") from None
+
+
+def _spans(text: str) -> list[tuple[int, int]]:
+    spans = []
+    for part in text.split(","):
+        if not (match := re.fullmatch(r" *([0-9]{1,9})(?: *- *([0-9]{1,9}))? *", part)):
+            raise ValueError("is not a step or a range of steps, such as 41-45")
+        spans.append((int(match[1]), int(match[2] or match[1])))
+    if not all(0 < first <= last for first, last in spans):
+        raise ValueError("must go upwards from step 1 or later, such as 41-45")
+    return spans
+
+
+_FROM = Flag("--from", "the checkpoint of this step; the newest by default", metavar="STEP", convert=_checkpoint)
+_DESTINATIONS = (
+    Flag("--address", "submit it to the cluster with this dashboard", metavar="URL"),
+    Flag("--slurm", "submit it to Slurm"),
+)
 
 _COMMANDS = (
     Command(
@@ -175,6 +203,7 @@ _COMMANDS = (
         description="Make a live run save at its next step, and wait until that checkpoint is committed.",
         handler="grug.cli.control:save_command",
         target=Target.RUN_DIR,
+        flags=(Flag("--keep", "keep that checkpoint for good"),),
     ),
     Command(
         name="set",
@@ -197,17 +226,46 @@ _COMMANDS = (
     ),
     Command(
         name="resume",
-        summary="continue a run with its stored config",
+        summary="continue a run with its stored config, or roll it back",
         description="Continue a run with its stored config, command and environment, from the folder that it was "
         "launched in. Only secrets are read from this shell. A run that was submitted is submitted again.",
-        handler="grug.cli.launch:resume_command",
+        handler="grug.cli.relaunch:resume_command",
         target=Target.RUN_DIR,
         overrides=Overrides.ANY,
         flags=(
-            Flag("--address", "submit it to the cluster with this dashboard", metavar="URL"),
-            Flag("--slurm", "submit it to Slurm"),
+            replace(_FROM, help="go back to the checkpoint of this step. The later ones are superseded, not deleted"),
+            Flag("--skip", "leave these steps' batches out for good. Give it as often as you like", "A-B", _spans),
+            *_DESTINATIONS,
         ),
         takes_worker_command=True,
+    ),
+    Command(
+        name="fork",
+        summary="start a new run from a run's checkpoint",
+        description="Start a run in NEW_DIR that goes on from a checkpoint of RUN_DIR, with the same step, optimizer, "
+        "data position, config and command. RUN_DIR may be live, and keeps that checkpoint for good. The fork of a "
+        "submitted run is submitted to the same cluster; cluster.address=null runs it here.",
+        handler="grug.cli.relaunch:fork_command",
+        target=Target.RUN_AND_NEW_DIR,
+        overrides=Overrides.ANY,
+        flags=(_FROM, *_DESTINATIONS),
+        takes_worker_command=True,
+    ),
+    Command(
+        name="checkpoints",
+        summary="list, verify, keep or delete checkpoints",
+        description="List a run's checkpoints with their ages, sizes and why each is kept. With a checkpoint's path "
+        "for RUN_DIR, show its tree, or verify it alone. All of it is safe beside a live run. Where a step has several "
+        "checkpoints, give one's name for STEP.",
+        handler="grug.cli.checkpoints:checkpoints_command",
+        target=Target.RUN_DIR,
+        flags=(
+            Flag("--json", "print a JSON list"),
+            Flag("--verify", "read every checksum, mark what is damaged, and exit 1 if anything is"),
+            Flag("--keep", "keep this checkpoint for good", metavar="STEP", convert=_checkpoint),
+            Flag("--release", "leave this checkpoint to checkpoint.keep_last again", "STEP", _checkpoint),
+            Flag("--delete", "delete this checkpoint, unless it is the only sound one", "STEP", _checkpoint),
+        ),
     ),
     Command(
         name="report",
@@ -247,7 +305,7 @@ _COMMANDS = (
         handler="grug.cli.export:export_command",
         target=Target.RUN_DIR_AND_OUT,
         flags=(
-            Flag("--from", "the checkpoint of this step; the newest by default", metavar="STEP", convert=_whole_number),
+            _FROM,
             Flag("--dtype", "float32, bfloat16 or float16; as it was saved by default", metavar="TYPE"),
         ),
     ),

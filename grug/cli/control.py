@@ -6,7 +6,7 @@ from typing import Any
 
 from grug.backends.slurm.records import SlurmJob
 from grug.cli.arguments import Arguments
-from grug.cli.printing import warn
+from grug.cli.printing import show, warn
 from grug.config.live import live_overrides
 from grug.config.sections.cluster import EXCLUDE_KEY
 from grug.errors import EXIT_FINISHED, ConfigError, GrugError, LaunchError, RunFailed, StorageError
@@ -21,10 +21,10 @@ from grug.text import change_text, printable, ranks_text
 _OUTAGE_SECONDS = 60.0
 
 
-def _open(arguments: Arguments) -> RunDirectory:
+def open_patiently(url: str) -> RunDirectory:
     """A request is not given up for a short outage, which may be the very reason for it."""
     notices = RetryNotices(lambda message: warn(f"waiting for storage: {message}"), every_seconds=20)
-    return RunDirectory.existing(open_store(arguments.positionals[0]).patient(_OUTAGE_SECONDS, notices))
+    return RunDirectory.existing(open_store(url).patient(_OUTAGE_SECONDS, notices))
 
 
 def _ask_running(directory: RunDirectory, kind: str, **details: Any) -> dict[str, Any]:
@@ -40,14 +40,20 @@ def _waiting_job(directory: RunDirectory) -> SlurmJob | None:
 
 
 def save_command(arguments: Arguments) -> int:
-    answer = _ask_running(_open(arguments), "save")
-    print(f"saved step {answer['step']} in {answer['path']}")
+    keep = "--keep" in arguments.flags
+    answer = _ask_running(open_patiently(arguments.positionals[0]), "save", keep=keep)
+    if keep and not answer.get("permanent"):
+        raise RunFailed(
+            f"step {answer['step']} is saved, but this run's launcher is too old for --keep. "
+            "Use `grug stop`, and then `grug checkpoints --keep`."
+        )
+    show(f"saved step {answer['step']} in {answer['path']}{', for good' if keep else ''}")
     return EXIT_FINISHED
 
 
 def set_command(arguments: Arguments) -> int:
     overrides = live_overrides(arguments.overrides)
-    answer = _ask_running(_open(arguments), "set", overrides=overrides)
+    answer = _ask_running(open_patiently(arguments.positionals[0]), "set", overrides=overrides)
     print("\n".join(map(change_text, answer["changes"])))
     if ranks := answer["read_back"]:
         print(f"read back inside {ranks_text(ranks)}")
@@ -59,7 +65,7 @@ def set_command(arguments: Arguments) -> int:
 
 
 def stop_command(arguments: Arguments) -> int:
-    directory, force = _open(arguments), "--force" in arguments.flags
+    directory, force = open_patiently(arguments.positionals[0]), "--force" in arguments.flags
     job = SlurmJob.of(directory)
     if _waiting_job(directory) is None:
         try:

@@ -52,6 +52,13 @@ def _run_problems(resolved: Resolved) -> Iterator[Problem]:
         yield "run.dir", f"run.dir names no bucket. Write {scheme}://BUCKET/PATH."
     elif not remote and scheme.startswith(("s3:", "gs:")):
         yield "run.dir", f"run.dir={run.dir} would be a local folder. Write {scheme[:2]}://BUCKET/PATH."
+    if run.init_step and run.init_step >= run.steps:
+        yield (
+            "run.init_step",
+            f"run.steps={run.steps} leaves no step after run.init_step={run.init_step}. Raise run.steps.",
+        )
+    if run.init_from is not None and not run.init_from.strip():
+        yield "run.init_from", "run.init_from is empty. Give a path, or null to initialise the state."
     if run.command is not None and not (run.command and run.command[0]):
         yield "run.command", "run.command names no program. Give one, or null for the built-in trainer."
 
@@ -101,6 +108,8 @@ def config_warnings(resolved: Resolved) -> Iterator[str]:
 
     yield from (at(key, message) for key, message in hardware.layout_warnings(cluster, resolved.mesh))
     yield from (at(key, message) for key, message in size_checks.size_warnings(resolved))
+    if config.run.init_only and config.run.init_from is None:
+        yield at("run.init_only", "run.init_only is not used without run.init_from.")
     if cluster.backend == "local" and cluster.address is not None:
         yield at("cluster.address", "cluster.address is not used, since cluster.backend is local.")
     for name, value in vars(config.watch).items():

@@ -8,12 +8,12 @@ A commit that gets no clear answer may have reached storage. Its save is kept, a
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from grug.checkpoint.cadence import is_permanent
 from grug.checkpoint.catalog import Checkpoint
 from grug.config.units import size
 from grug.controller import snapshots, storing, warnings
-from grug.controller.effects import Answer, Commit, Delete, MarkDamaged
+from grug.controller.effects import Answer, Commit, Delete, MarkDamaged, StoreRetention
 from grug.controller.events import SaveRequest
 from grug.controller.failures import Failure
 from grug.controller.state import Save, State
@@ -27,9 +27,10 @@ _ALREADY_LEFT = "it had already left its loop"
 
 
 def mark_damaged(state: State, checkpoint: Checkpoint, is_news: bool = True) -> None:
-    state.catalog.put(checkpoint)
+    state.catalog.put(replace(checkpoint, marked=True))
     _store_mark(state, checkpoint)
-    if is_news or (newest := state.catalog.newest) is None or newest < checkpoint:
+    is_missed = (newest := state.catalog.newest) is None or newest < checkpoint
+    if is_news or (is_missed and not checkpoint.superseded):
         state.warn(f"DAMAGED CHECKPOINT of step {checkpoint.step}, which is kept and not used: {checkpoint.damage}")
 
 
@@ -52,11 +53,7 @@ def _store_mark(state: State, checkpoint: Checkpoint) -> None:
 def save_started(state: State, rank: int, step: int) -> Save:
     attempt = state.attempt
     if attempt.save is None:
-        newest = state.catalog.newest
-        permanent = is_permanent(newest.step if newest else 0, step, state.config.checkpoint)
-        launch = state.launch
-        checkpoint = Checkpoint(step, attempt.number, launch.run_id, permanent=permanent, launch=launch.number)
-        state.catalog.put(checkpoint)
+        checkpoint = state.new_checkpoint(step, attempt.number)
         shares = dict.fromkeys(attempt.left, ShareSaved(step, 0, 0, error=_ALREADY_LEFT))
         attempt.save = Save(checkpoint, state.now, shares=shares, doomed=bool(attempt.failed))
     if rank not in attempt.save.started:
@@ -225,10 +222,16 @@ def answer_saves(state: State, requests: Sequence[SaveRequest], error: str | Non
     """Answer with the newest checkpoint, unless there is an `error`."""
     newest = state.catalog.newest
     for request in requests:
-        if error is None and newest is not None:
-            state.emit(Answer(request.key, {"step": newest.step, "path": state.path(newest)}))
-        else:
+        if error is not None or newest is None:
             state.emit(Answer(request.key, {"error": f"nothing was saved: {error or 'the run has ended'}"}))
+        elif request.keep:
+            set_permanent(state, request.key, newest, True)
+        else:
+            state.emit(Answer(request.key, answer_with(state, newest)))
+
+
+def answer_with(state: State, checkpoint: Checkpoint) -> dict[str, Any]:
+    return {"step": checkpoint.step, "path": state.path(checkpoint), "permanent": checkpoint.permanent}
 
 
 def _report_save(state: State, save: Save) -> None:
@@ -253,6 +256,37 @@ def _report_save(state: State, save: Save) -> None:
     state.say(f"{line} ({queued:.2f} s for the save before)" if queued >= 0.01 else line)
 
 
+# Keeping and releasing
+
+
+def set_permanent(state: State, request_key: str, checkpoint: Checkpoint, permanent: bool) -> None:
+    """The request is answered once that is stored."""
+    if not (permanent or checkpoint.permanent):
+        state.emit(Answer(request_key, answer_with(state, checkpoint)))
+        return
+    checkpoint = replace(checkpoint, permanent=permanent, on_request=True)
+    if permanent:
+        state.catalog.put(checkpoint)
+    state.retention_changes.append((request_key, checkpoint))
+    if len(state.retention_changes) == 1:
+        state.emit(StoreRetention(checkpoint, state.config.faults.save_timeout))
+
+
+def retention_stored(state: State, error: str | None) -> None:
+    request_key, checkpoint = state.retention_changes.popleft()
+    if error is not None:
+        verb = "kept" if checkpoint.permanent else "released"
+        state.emit(Answer(request_key, {"error": f"step {checkpoint.step} may not be {verb}: {error} Ask again."}))
+    else:
+        is_kept_again = any(later.key == checkpoint.key for _, later in state.retention_changes)
+        if not (checkpoint.permanent or is_kept_again) and (known := state.catalog.get(checkpoint.key)):
+            state.catalog.put(replace(known, permanent=False))
+        state.say(f"the checkpoint of step {checkpoint.step} is {'kept' if checkpoint.permanent else 'released'}")
+        state.emit(Answer(request_key, answer_with(state, checkpoint)))
+    if state.retention_changes:
+        state.emit(StoreRetention(state.retention_changes[0][1], state.config.faults.save_timeout))
+
+
 # Pruning
 
 
@@ -265,8 +299,18 @@ def prune(state: State) -> None:
     _start_deletes(state)
 
 
+def delete_on_request(state: State, request_key: str, checkpoint: Checkpoint) -> None:
+    state.delete_requests[checkpoint.key] = request_key
+    state.unmarked.discard(checkpoint.key)
+    state.catalog.put(replace(checkpoint, committed=False, damage=None))
+    _start_deletes(state)
+
+
 def delete_ended(state: State, checkpoint: Checkpoint, error: str | None) -> None:
     state.deleting.discard(checkpoint.key)
+    if request_key := state.delete_requests.pop(checkpoint.key, None):
+        refusal = f"step {checkpoint.step} is not deleted yet, and will be after the next save: {error}"
+        state.emit(Answer(request_key, {"error": refusal} if error else answer_with(state, checkpoint)))
     if error is None:
         state.catalog.remove(checkpoint)
     else:

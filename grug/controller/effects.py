@@ -84,6 +84,14 @@ class MarkDamaged:
 
 
 @dataclass(frozen=True)
+class StoreRetention:
+    """Store whether the checkpoint is permanent. Gives `RetentionStored`."""
+
+    checkpoint: Checkpoint
+    seconds: float
+
+
+@dataclass(frozen=True)
 class StoreStacks:
     """Gives `StacksStored`."""
 
@@ -168,6 +176,7 @@ StorageEffect = (
     | Commit
     | Delete
     | MarkDamaged
+    | StoreRetention
     | StoreStacks
     | StoreChange
     | FindMarkers

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 from grug.checkpoint.catalog import Checkpoint
+from grug.checkpoint.selection import Action, Selector
 from grug.config.resolved import Resolved
 from grug.controller.effects import StorageEffect
 from grug.protocol import Envelope
@@ -37,6 +38,7 @@ class SaveRequest:
     key: str
     attempt: int
     """The newest attempt when the user asked."""
+    keep: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,14 @@ class StopRequest:
 class SetRequest:
     key: str
     overrides: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class RetentionRequest:
+    key: str
+    action: Action
+    selector: Selector
+    damage: str | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +100,11 @@ class Deleted:
 @dataclass(frozen=True)
 class DamageMarked:
     checkpoint: Checkpoint
+
+
+@dataclass(frozen=True)
+class RetentionStored:
+    pass
 
 
 @dataclass(frozen=True)
@@ -136,7 +151,7 @@ class StorageRetrying:
     message: str
 
 
-Request = SaveRequest | StopRequest | SetRequest | UnknownRequest
+Request = SaveRequest | StopRequest | SetRequest | RetentionRequest | UnknownRequest
 StorageResult = (
     AttemptOpened
     | BadNodesStored
@@ -144,6 +159,7 @@ StorageResult = (
     | Committed
     | Deleted
     | DamageMarked
+    | RetentionStored
     | StacksStored
     | ChangeStored
     | MarkersFound

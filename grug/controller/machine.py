@@ -71,7 +71,7 @@ def _apply(state: State, event: Event) -> None:
             requests.signalled(state, name)
         case events.LeaseLost(message):
             state.lease_lost = message
-        case events.SaveRequest() | events.StopRequest() | events.SetRequest() | events.UnknownRequest():
+        case _ if isinstance(event, events.Request):
             state.held_requests.append(event)
         case events.AttemptOpened(number) if state.phase is Phase.OPENING:
             if state.next_skip is not None:
@@ -88,6 +88,8 @@ def _apply(state: State, event: Event) -> None:
             checkpoints.delete_ended(state, checkpoint, None)
         case events.DamageMarked(checkpoint):
             checkpoints.mark_ended(state, checkpoint, None)
+        case events.RetentionStored():
+            checkpoints.retention_stored(state, None)
         case events.StacksStored(number, path) if number == state.attempt.number:
             state.attempt.stacks_path = path
             state.attempt.awaited_storage.discard(effects.StoreStacks)
@@ -123,6 +125,8 @@ def _storage_failed(state: State, event: events.StorageFailed) -> None:
             checkpoints.delete_ended(state, checkpoint, event.message)
         case effects.MarkDamaged(checkpoint):
             checkpoints.mark_ended(state, checkpoint, event.message)
+        case effects.StoreRetention():
+            checkpoints.retention_stored(state, event.message)
         case effects.StoreChange():
             requests.change_failed(state, event.message, event.refused)
         case effects.StoreStacks(number) | effects.FindMarkers(number):
@@ -225,7 +229,9 @@ def _decide(state: State, outcome: Outcome) -> Decision:
     elif failure.kind == "storage":
         # Its requests have been refused, or retried until their deadline.
         return Decision(False, "")
-    return restarts.decide(outcome, state.budget, faults, skips=len(state.skipped), seconds=seconds)
+    return restarts.decide(
+        outcome, state.budget, faults, skips=len(state.skipped - state.launch.skipped_by_choice), seconds=seconds
+    )
 
 
 def _has_gained(state: State) -> bool:
@@ -274,7 +280,8 @@ def _close(state: State) -> None:
 def _closing(state: State) -> None:
     """Wait for storage, since no later launch may come to finish a delete. A run that is told to stop waits little."""
     limit = state.config.faults.save_timeout if state.stop.reason is None else _BRIEF_CLOSING_SECONDS
-    busy = state.deleting or state.marking or state.change is not None or state.bad_nodes.is_storing
+    is_changing = state.change is not None or state.retention_changes
+    busy = state.deleting or state.marking or is_changing or state.bad_nodes.is_storing
     if busy and state.phase_seconds < limit and not state.stop.at_once:
         if state.now >= state.timer:
             state.timer = math.inf

@@ -54,7 +54,7 @@ def fail_rank(state: State, rank: Rank, failure: Failure) -> None:
     checkpoints.rank_failed(state, rank.rank)
     step = failure.step
     if step is None and attempt.restore.done and rank.rank not in attempt.left:
-        step = state.step_after(max(rank.step, attempt.resumed_from or 0))
+        step = state.step_after(max(rank.step, attempt.began_after))
     elif step is None and attempt.printed_step is not None:
         step = attempt.printed_step + 1
     attempt.add_failure(replace(failure, rank=rank.rank, host=rank.node_name, step=step))
@@ -202,7 +202,7 @@ def _step_printed(state: State, rank: Rank, seen: protocol.StepSeen) -> None:
     rank.step = seen.step
     if attempt.printed_step is None:
         attempt.resumed_from = attempt.marked_step
-        state.record("began", resumed_from=attempt.marked_step, first_step=seen.step)
+        state.record("began", resumed_from=attempt.marked_step, first_step=seen.step, line=state.launch.line)
     if attempt.printed_step is None or seen.step > attempt.printed_step:
         attempt.printed_step = attempt.highest_step = seen.step
         attempt.compiling_since = attempt.overdue = None

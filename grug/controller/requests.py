@@ -7,9 +7,17 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from grug.config.sections.cluster import EXCLUDE_KEY
-from grug.controller import checkpoints, moves
+from grug.controller import checkpoints, moves, retention
 from grug.controller.effects import Answer, StoreChange
-from grug.controller.events import ChangeStored, Request, SaveRequest, SetRequest, StopRequest, UnknownRequest
+from grug.controller.events import (
+    ChangeStored,
+    Request,
+    RetentionRequest,
+    SaveRequest,
+    SetRequest,
+    StopRequest,
+    UnknownRequest,
+)
 from grug.controller.state import ENDING, RUNNING, SETTING_UP, LiveChange, Phase, State
 from grug.controller.strategies import refuse_once_known, strategy
 from grug.controller.topology import Rank
@@ -58,9 +66,14 @@ def answer_all(state: State, run_state: str) -> None:
             _answer(state, request, state=run_state, checkpoint=state.saved_step)
         elif isinstance(request, SaveRequest):
             checkpoints.answer_saves(state, [request], "the run has ended")
+        elif isinstance(request, RetentionRequest):
+            # Its sender takes the run over, and does it alone.
+            _answer(state, request, ended=True)
         else:
             _answer(state, request, error="nothing was changed: the run has ended. Give it to `grug resume`.")
     state.held_requests = []
+    for key in [*state.delete_requests.values(), *(key for key, _ in state.retention_changes)]:
+        state.emit(Answer(key, {"error": "the run ended before storage confirmed that. See `grug checkpoints`."}))
     if state.change is not None:
         _end_change(state, error="the run ended before storage confirmed the change. Give it to `grug resume`.")
 
@@ -72,6 +85,8 @@ def _take(state: State, request: Request) -> bool:
             return _take_stop(state, request)
         case SetRequest():
             return _take_change(state, request)
+        case RetentionRequest():
+            return retention.take(state, request)
         case SaveRequest() if request.attempt < state.attempt.number:
             _answer(state, request, error="the gang restarted before it could save. Ask again.")
         case SaveRequest():
@@ -139,7 +154,7 @@ def _out_of_reach(state: State, request: SetRequest) -> str | None:
 def change_stored(state: State, event: ChangeStored) -> None:
     assert state.change is not None
     state.resolved, state.change.stored = event.resolved, list(event.changes)
-    state.record("set", step=state.attempt.step or state.saved_step or 0, changes=state.change.stored)
+    state.record("set", step=state.attempt.step or state.stored_step, changes=state.change.stored)
     state.say(f"grug set: {', '.join(map(change_text, event.changes))}")
     # The spares are proven again, with the new config.
     state.pool.review_soon()

@@ -46,7 +46,7 @@ def _offer_newest(state: State) -> None:
     elif newest is not None:
         restore.offered = newest
         state.send(Offer(newest.step, state.launch.run_dir, newest.key))
-    elif damaged := [checkpoint for checkpoint in state.catalog if checkpoint.damage]:
+    elif damaged := [checkpoint for checkpoint in state.catalog if checkpoint.damage and not checkpoint.superseded]:
         listing = "".join(f"\n  {state.path(checkpoint)}: {checkpoint.damage}" for checkpoint in damaged)
         _fail_for_good(
             state,
@@ -55,7 +55,8 @@ def _offer_newest(state: State) -> None:
         )
     elif source is not None:
         restore.offered = source
-        state.say(f"starting from the state in {state.path(source)}")
+        after = f" after step {step}" if (step := state.config.run.init_step) else ""
+        state.say(f"starting{after} from the state in {state.path(source)}")
         state.send(Offer(state.config.run.init_step, source.run_dir, source.key, init_format=source.format))
     else:
         _begin_training(state, None)
@@ -72,6 +73,7 @@ def _newest_snapshot(state: State) -> Snapshot | None:
 def _begin_training(state: State, resumed_from: int | None) -> None:
     attempt, restore = state.attempt, state.attempt.restore
     restore.done, attempt.resumed_from = True, resumed_from
+    attempt.began_after = state.config.run.init_step if resumed_from is None else resumed_from
     snapshot = restore.offered if isinstance(restore.offered, Snapshot) else None
     # Any other is off the run's line from here on, and may be overwritten.
     state.snapshots.keep_only(snapshot)
@@ -81,19 +83,21 @@ def _begin_training(state: State, resumed_from: int | None) -> None:
         state.stored_at = state.now
     warnings.storage_answered(state)
     source = "peer" if restore.from_peer else "memory" if snapshot else "storage" if restore.offered else None
-    state.record("began", resumed_from=resumed_from, source=source)
+    state.record(
+        "began", resumed_from=resumed_from, source=source, first_step=attempt.began_after + 1, line=state.launch.line
+    )
     if resumed_from is not None:
         where = {"peer": ", with copies from other nodes' memory", "memory": ", in memory"}.get(source or "", "")
         advice = "; raise run.steps to train further" if resumed_from >= state.config.run.steps else ""
         state.say(f"resumed from step {resumed_from}{where}{advice}")
-    state.send(Offer(state.config.run.init_step if resumed_from is None else resumed_from))
+    state.send(Offer(attempt.began_after))
 
 
 def _carry_cadence_over(state: State, snapshot: Snapshot) -> None:
     """Otherwise a run that fails more often than it saves would live in memory alone."""
     attempt, policy = state.attempt, state.config.checkpoint
     is_late = policy.every_time is not None and state.now - (state.stored_at or 0) >= policy.every_time
-    attempt.owes_save = is_late or is_due(state.saved_step or 0, snapshot.step, policy)
+    attempt.owes_save = is_late or is_due(state.stored_step, snapshot.step, policy)
     attempt.barrier.count_from(state.stored_at)
     if attempt.owes_save or state.recovery.snapshot_every_steps is None:
         attempt.barrier.save_soon()

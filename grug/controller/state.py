@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from grug.checkpoint.cadence import is_permanent
 from grug.checkpoint.catalog import Catalog, Checkpoint
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig, recovery_of
@@ -103,6 +104,10 @@ class Launch:
     """The Unix time at which the controller's clock reads 0."""
     smaller_sizes: tuple[int, ...] = ()
     """The numbers of nodes below `cluster.nodes` that the run may go on with."""
+    line: int = 0
+    """How many rollbacks the run has had."""
+    skipped_by_choice: frozenset[int] = frozenset()
+    """The steps that rollbacks, or a fork's parent, leave out. They do not count against `faults.max_skips`."""
 
 
 @dataclass(frozen=True)
@@ -216,6 +221,8 @@ class Attempt:
     """The supervisors were told to start the workers."""
     restore: Restore = field(default_factory=Restore)
     resumed_from: int | None = None
+    began_after: int = 0
+    """That step or, in a new run, `run.init_step`."""
     barrier: StepBarrier = field(default_factory=StepBarrier)
     save: Save | None = None
     save_error: str | None = None
@@ -278,7 +285,7 @@ class Attempt:
         """The last step that any rank has printed, or else that rank 0 has finished. None before training."""
         if self.printed_step is not None:
             return self.printed_step
-        return (self.ranks[0].step or self.resumed_from or 0) if self.restore.done else None
+        return (self.ranks[0].step or self.began_after) if self.restore.done else None
 
     @property
     def all_gone(self) -> bool:
@@ -373,13 +380,17 @@ class State:
         self.marking: set[str] = set()
         self.unmarked: set[str] = set()
         """Damaged checkpoints whose mark could not be stored."""
+        self.retention_changes: deque[tuple[str, Checkpoint]] = deque()
+        """Each request's key, and the checkpoint as it is to be. Only the first is on its way to storage."""
+        self.delete_requests: dict[str, str] = {}
+        """By a checkpoint's key, that of the request which waits for its deletion."""
         self.snapshots = Snapshots()
         self.storing: StoringSnapshot | None = None
         self.markers: Mapping[int, str] = {}
         self.newest_marker: int | None = None
         self.highest_marker: int | None = None
         """The highest step that this launch has ever seen a marker of."""
-        self.skipped = set(skipped)
+        self.skipped = {*skipped, *launch.skipped_by_choice}
         self.next_skip: int | None = None
         self.longest_save_seconds: float | None = None
         self.stored_at: float | None = None
@@ -423,6 +434,11 @@ class State:
         return self.catalog.newest.step if self.catalog.newest else self.newest_marker
 
     @property
+    def stored_step(self) -> int:
+        """The step that a new launch would go on from."""
+        return self.config.run.init_step if self.saved_step is None else self.saved_step
+
+    @property
     def unstored_snapshot(self) -> Snapshot | None:
         """The newest snapshot that all ranks can get, if no checkpoint is as new."""
         snapshot, newest = self.snapshots.newest, self.catalog.newest
@@ -432,7 +448,7 @@ class State:
     def resumable_step(self) -> int:
         """The step that a restart would go on from."""
         snapshot = self.snapshots.newest
-        return max(self.saved_step or 0, snapshot.step if snapshot else 0)
+        return max(self.stored_step, snapshot.step if snapshot else 0)
 
     @property
     def unix_time(self) -> float:
@@ -459,6 +475,15 @@ class State:
         return Attempt(
             number, kind, self.now, self.saved_step, self.newest_marker, watchdog, snapshot_before=snapshot_before
         )
+
+    def new_checkpoint(self, step: int, attempt: int) -> Checkpoint:
+        """Enter a save into the catalog."""
+        launch, permanent = self.launch, is_permanent(self.stored_step, step, self.config.checkpoint)
+        checkpoint = Checkpoint(
+            step, attempt, launch.run_id, permanent=permanent, launch=launch.number, line=launch.line
+        )
+        self.catalog.put(checkpoint)
+        return checkpoint
 
     def set_markers(self, markers: Mapping[int, str]) -> None:
         self.markers, self.newest_marker = markers, max(markers, default=None)

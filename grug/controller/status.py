@@ -12,7 +12,7 @@ def run_step(state: State) -> int:
     step = state.attempt.step
     if step is None and state.verdict is None and (snapshot := state.unstored_snapshot) is not None:
         return snapshot.step
-    return (state.saved_step or 0) if step is None else step
+    return state.stored_step if step is None else step
 
 
 def run_status(state: State) -> dict[str, Any]:

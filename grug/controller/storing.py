@@ -5,8 +5,6 @@ Each rank's share is written by its own supervisor or, failing that, by the one 
 
 from dataclasses import replace
 
-from grug.checkpoint.cadence import is_permanent
-from grug.checkpoint.catalog import Checkpoint
 from grug.config.units import size
 from grug.controller import warnings
 from grug.controller.effects import Commit
@@ -19,15 +17,12 @@ def begin(state: State) -> bool:
     snapshot = state.unstored_snapshot
     if snapshot is None or state.stop.is_urgent or state.lease_lost is not None:
         return False
-    newest, launch = state.catalog.newest, state.launch
-    permanent = is_permanent(newest.step if newest else 0, snapshot.step, state.config.checkpoint)
     # An abandoned save of this step may have the usual key, and be in the middle of its deletion.
     taken = {(each.step, each.attempt) for each in state.catalog}
     number = next((n for n in range(snapshot.attempt, -1, -1) if (snapshot.step, n) not in taken), None)
     if number is None:
         return False
-    checkpoint = Checkpoint(snapshot.step, number, launch.run_id, permanent=permanent, launch=launch.number)
-    state.catalog.put(checkpoint)
+    checkpoint = state.new_checkpoint(snapshot.step, number)
     state.storing = StoringSnapshot(snapshot, checkpoint, state.now)
     state.enter(Phase.STORING)
     state.say(f"storing the snapshot of step {snapshot.step}")

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 from grug.checkpoint import manager
-from grug.checkpoint.catalog import Catalog
 from grug.controller.failures import Failure
 from grug.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_STOPPED, StorageError
 from grug.rundir.directory import RunDirectory, encode
@@ -135,7 +134,7 @@ def _release(directory: RunDirectory, launch: int) -> None:
 
 
 def _saved_step(directory: RunDirectory, status: dict[str, Any]) -> int | None:
-    newest = Catalog(manager.list_checkpoints(directory, (directory.identity() or {})["id"])).newest
+    newest = manager.read_catalog(directory).newest
     return newest.step if newest else max((marker["step"] for marker in status.get("watched", [])), default=None)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from grug.controller.bad_nodes import BadNodes
 from grug.report.status import LIVE_STATES
 from grug.rundir.directory import BAD_NODES, RunDirectory
+from grug.rundir.lines import Lines
 
 
 def bad_nodes(directory: RunDirectory, warn: Callable[[str], None]) -> BadNodes:
@@ -18,12 +19,15 @@ def bad_nodes(directory: RunDirectory, warn: Callable[[str], None]) -> BadNodes:
         return BadNodes()
 
 
-def lost_budget(directory: RunDirectory) -> dict[str, Any] | None:
+def lost_budget(directory: RunDirectory, lines: Lines) -> dict[str, Any] | None:
     """That of the last attempt, if its launcher gave no verdict. After one, it is someone's decision to try again."""
     status = directory.status() or {}
     if status.get("state") not in LIVE_STATES:
         return None
-    attempt = directory.attempt(attempts[-1]) if (attempts := directory.attempts()) else {}
+    attempts = directory.attempts()
+    if lines.rollback_after(max(attempts, default=0)):
+        return None
+    attempt = directory.attempt(attempts[-1]) if attempts else {}
     if attempt.get("launch") == status.get("launch"):
         return attempt.get("restart_budget")
     # That launcher opened no attempt, so it passes on what it took over.

@@ -38,6 +38,7 @@ from grug.planning.plan import without_launching_shell
 from grug.planning.sizes import usable_sizes
 from grug.planning.unused import total_steps, unused_settings, unused_warning
 from grug.rundir.directory import RunDirectory
+from grug.rundir.forks import skipped_by_choice
 from grug.rundir.lease import Lease
 from grug.rundir.recorder import Recorder
 from grug.rundir.requests import Mailbox
@@ -67,12 +68,16 @@ def run(config: Resolved | LaunchConfig) -> RunResult:
 def run_with_faults(config: Resolved | LaunchConfig, faults: Sequence[PlannedFault]) -> RunResult:
     resolved = config if isinstance(config, Resolved) else load(config)
     origin = {"cwd": os.getcwd(), "git": git_state()}
-    if not wants_allocation(resolved.config.cluster):
-        return launch(preflight.ready_to_run(resolved), origin, faults)
-    resolved = preflight.ready_to_run(on_allocation(resolved))
+    in_allocation, resolved = wants_allocation(resolved.config.cluster), ready_to_run_here(resolved)
+    if not in_allocation:
+        return launch(resolved, origin, faults)
     with AllocationRay(resolved, partial(print_unless_stalled, stream=sys.stderr)) as ray:
         ray.start()
         return launch(resolved, origin, faults, driver_env=ray.driver_env)
+
+
+def ready_to_run_here(resolved: Resolved) -> Resolved:
+    return preflight.ready_to_run(on_allocation(resolved) if wants_allocation(resolved.config.cluster) else resolved)
 
 
 def launch(
@@ -157,7 +162,8 @@ def _begin_launch(
         console.say(f"kept from `grug set`: {' '.join(f'{key}={text}' for key, text in kept.items())}")
     source = _check_lineage(resolved, directory, catalog, console)
     record = {"resolved": resolved.to_json(), "host_memory": forecast(resolved.config, resolved.mesh).to_json()}
-    budget = inheritance.lost_budget(directory)
+    lines = directory.lines()
+    budget = inheritance.lost_budget(directory, lines)
     directory.write_launch(lease.number, {**record, "started": time.time(), "restart_budget": budget, **origin})
     unused = unused_settings(resolved)
     facts = Launch(
@@ -171,6 +177,8 @@ def _begin_launch(
         unused_warning=unused_warning(unused) if unused else None,
         epoch=time.time() - time.monotonic(),
         smaller_sizes=tuple(usable_sizes(resolved)[1:]),
+        line=lines.current,
+        skipped_by_choice=frozenset(skipped_by_choice(directory, lines)),
     )
     return State(
         facts,
@@ -191,7 +199,7 @@ def _check_lineage(
         lineage.require_same_model(directory, catalog.newest, resolved, "Undo them, or choose another run.dir.")
     if changes := lineage.changes_since_last_launch(directory, resolved):
         console.say("\n  ".join(["changed since the last launch:", *map(str, changes)]))
-    return None if catalog.has_any else find_source(resolved)
+    return None if catalog.has_any else find_source(resolved, console.warn)
 
 
 def _wait_for_last_writes(write: Callable[[], None], console: Console) -> None:

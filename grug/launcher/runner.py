@@ -142,7 +142,9 @@ def route(inbox: Inbox, recorder: Recorder, envelope: Envelope) -> None:
 def request_event(request: Request) -> events.Request:
     match request.kind:
         case "save":
-            return events.SaveRequest(request.key, request.attempt)
+            return events.SaveRequest(request.key, request.attempt, request.details.get("keep", False))
+        case "retention":
+            return events.RetentionRequest(request.key, **request.details)
         case "stop":
             return events.StopRequest(request.key, request.details["force"])
         case "set":

@@ -25,7 +25,9 @@ class StorageEffects:
     def perform(self, effect: effects.StorageEffect, post: Callable[[events.Event], None]) -> None:
         """Posts exactly one result, after the news that the lease is lost if it is."""
         directory, notices = self.directory, RetryNotices(lambda message: post(events.StorageRetrying(message)))
-        if isinstance(effect, effects.OpenAttempt | effects.StoreEnvironments | effects.Commit):
+        if isinstance(
+            effect, effects.OpenAttempt | effects.StoreEnvironments | effects.Commit | effects.StoreRetention
+        ):
             directory = RunDirectory(directory.store.within(effect.seconds, notices))
         elif isinstance(effect, effects.Delete | effects.StoreBadNodes):
             # Nothing waits for these, and a large delete may take longer than any deadline.
@@ -69,6 +71,10 @@ class StorageEffects:
             case effects.MarkDamaged(checkpoint):
                 manager.mark_damaged(directory, checkpoint)
                 return events.DamageMarked(checkpoint)
+            case effects.StoreRetention(checkpoint):
+                lease.check(directory)
+                manager.store_retention(directory, checkpoint)
+                return events.RetentionStored()
             case effects.StoreStacks(attempt, text):
                 return events.StacksStored(attempt, directory.write_stacks(attempt, text))
             case effects.StoreChange(resolved, overrides):

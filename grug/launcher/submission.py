@@ -43,14 +43,11 @@ def submit(config: Resolved | LaunchConfig, *, address: str) -> Submission:
     Raises ConfigError, LaunchError or RunFailed if it ends before that. With the address `slurm://`, it queues a
     batch job and does not wait.
     """
-    resolved = _on_own_cluster(config if isinstance(config, Resolved) else load(config))
+    resolved = ready_to_submit(config if isinstance(config, Resolved) else load(config), address)
+    directory = open_directory(resolved, on_node=False)
     if address == SLURM:
-        resolved = preflight.ready_to_run(on_allocation(resolved))
-        directory = open_directory(resolved, on_node=False)
         return Submission(submit_batch_job(resolved, directory), SLURM, directory.url)
     api = JobsApi(address)
-    resolved = preflight.ready_to_run(resolved)
-    directory = open_directory(resolved, on_node=False)
     ray_version = _usable_ray(api)
     job_id = _next_job_id(api, directory)
     origin = {"cwd": os.getcwd(), "git": packaging.git_state(), "job": {"address": api.url, "id": job_id}}
@@ -72,10 +69,13 @@ def submit(config: Resolved | LaunchConfig, *, address: str) -> Submission:
     return Submission(job_id, api.url, directory.url)
 
 
-def _on_own_cluster(resolved: Resolved) -> Resolved:
+def ready_to_submit(resolved: Resolved, address: str) -> Resolved:
+    """The config as the job's launcher gets it, after the checks that need no cluster."""
     if resolved.config.cluster.backend != "ray":
         raise ConfigError("grug submit needs cluster.backend=ray. Set that, or use `grug run` on this machine.")
-    return replace(resolved, config=replace(resolved.config, cluster=replace(resolved.config.cluster, address="auto")))
+    cluster = replace(resolved.config.cluster, address="auto")
+    resolved = replace(resolved, config=replace(resolved.config, cluster=cluster))
+    return preflight.ready_to_run(on_allocation(resolved) if address == SLURM else resolved)
 
 
 def _usable_ray(api: JobsApi) -> str:

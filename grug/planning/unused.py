@@ -9,7 +9,7 @@ from grug.config.tree import DEFAULT
 # Only grug.Worker and the built-in trainer act on these.
 _FOR_WORKERS = (
     *("checkpoint.", "offload.", "mesh.", "trainer.", "faults.on_oom", "faults.max_skips"),
-    *("run.steps", "run.seed", "run.init_from", "run.gc_every_steps", "recovery.standby", "recovery.snapshot_"),
+    *("run.steps", "run.seed", "run.init_", "run.gc_every_steps", "recovery.standby", "recovery.snapshot_"),
 )
 
 

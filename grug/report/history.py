@@ -10,7 +10,7 @@ from grug.rundir.directory import RunDirectory
 Row = dict[str, Any]
 
 _ATTEMPTS_AT_ONCE = 16
-_STEP_FIELDS = frozenset({"step", "time", "seconds", "gap_seconds"})
+STEP_FIELDS = frozenset({"step", "time", "seconds", "gap_seconds"})
 _MILESTONES = frozenset({"started", "began", "ended", "fault"})
 
 
@@ -41,7 +41,7 @@ class History:
 
     attempts: list[Attempt] = field(default_factory=list)
     steps: list[Row] = field(default_factory=list)
-    """The steps that count: where an attempt repeated a step, only the last time."""
+    """The steps of the run's line: where an attempt repeated a step, only the last time."""
     failed_saves: list[Row] = field(default_factory=list)
     changes: list[Row] = field(default_factory=list)
 
@@ -87,12 +87,20 @@ def first_step(began: Row) -> int:
 
 
 def read_history(directory: RunDirectory) -> History:
-    history = History()
+    # In this order, so that every attempt's line is known.
+    history, numbers, lines = History(), directory.attempts(), directory.lines()
+    by_line = {0: history.steps}
+
+    def steps_of(line: int) -> list[Row]:
+        if line not in by_line:
+            rollback = lines.rollbacks[line - 1]
+            by_line[line] = [step for step in steps_of(rollback.parent) if step["step"] <= rollback.step]
+        return by_line[line]
 
     def read(number: int) -> tuple[int, Row, list[Row]]:
         return number, directory.attempt(number), list(directory.events(number))
 
-    for number, record, events in concurrently(read, directory.attempts(), at_most=_ATTEMPTS_AT_ONCE):
+    for number, record, events in concurrently(read, numbers, at_most=_ATTEMPTS_AT_ONCE):
         if (started := record.get("started", events[0]["time"] if events else None)) is None:
             continue
         history.attempts.append(attempt := Attempt(number, started, started, launch=record.get("launch")))
@@ -103,11 +111,12 @@ def read_history(directory: RunDirectory) -> History:
                 attempt.milestones[event["event"]] = fields
             match event["event"]:
                 case "began":
+                    history.steps = steps_of(min(event.get("line", 0), lines.current))
                     # What an earlier attempt did after this checkpoint is lost, and is about to be done again.
                     while history.steps and history.steps[-1]["step"] >= first_step(event):
                         history.steps.pop()
                 case "step":
-                    metrics = renamed(fields.pop("metrics"), _STEP_FIELDS)
+                    metrics = renamed(fields.pop("metrics"), STEP_FIELDS)
                     attempt.steps.append({"loss": None, "dropped": None} | metrics | fields)
                     history.steps.append(attempt.steps[-1])
                 case "save":
@@ -122,6 +131,7 @@ def read_history(directory: RunDirectory) -> History:
                     attempt.failure = event["failure"]
                 case "save_failed":
                     history.failed_saves.append(fields)
+    history.steps = steps_of(lines.current)
     _read_jobs(directory, history.attempts)
     return history
 

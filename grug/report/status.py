@@ -8,13 +8,13 @@ from grug.backends.slurm.records import SLURM, SlurmJob
 from grug.checkpoint import manager
 from grug.config.units import size
 from grug.errors import GrugError
-from grug.report import slurm_status
+from grug.report import lineage, slurm_status
 from grug.report.nodes import local_time, node_lines
 from grug.rundir.directory import RunDirectory
 from grug.rundir.jobs_api import ACTIVE, JobsApi
 from grug.rundir.lease import last_owner, live_owner, process_name
 from grug.rundir.reserve import Reserve
-from grug.text import allocator_text, count, ranks_text
+from grug.text import allocator_text, count, ranks_text, steps_text
 
 LIVE_STATES = ("pending", "running")
 
@@ -42,7 +42,7 @@ _NOTHING_YET: dict[str, Any] = {
 def read_status(directory: RunDirectory, *, ask_scheduler: bool = True) -> dict[str, Any]:
     identity = directory.identity() or {}
     # Read the lease before the status. A launcher that ends between the two reads has written its last status.
-    lease = live_owner(directory)
+    lease = _live_launcher(directory)
     status = {"name": identity.get("name"), **_NOTHING_YET, **_newest_status(directory)}
     launch = status.pop("launch", 0)
     submission = directory.submission()
@@ -56,8 +56,9 @@ def read_status(directory: RunDirectory, *, ask_scheduler: bool = True) -> dict[
         status |= _before_launch(submission) | {"warnings": []}
     elif lease is not None and lease["number"] > launch:
         status |= {"state": "pending", "workers": [], "failure": None, "warnings": []}
-    elif lease is None and status["state"] in LIVE_STATES and live_owner(directory) is None:
+    elif lease is None and status["state"] in LIVE_STATES and _live_launcher(directory) is None:
         status["state"] = "lost"
+    status |= lineage.status_fields(directory, status, is_live=lease is not None)
     if status["state"] != "running":
         # These end with their launcher.
         status |= {"snapshot": None, "spare_nodes": []}
@@ -67,19 +68,25 @@ def read_status(directory: RunDirectory, *, ask_scheduler: bool = True) -> dict[
     once_committed = status.pop("committed", [])
     checkpoints = manager.list_checkpoints(directory, identity["id"], [] if lease else once_committed)
     path = directory.store.path
+    sound = [(c, {"step": c.step, "path": path(c.key), "permanent": c.permanent}) for c in checkpoints if c.sound]
     watched = [marker | {"permanent": False} for marker in status.pop("watched", [])]
     return status | {
-        "checkpoints": watched
-        + [{"step": c.step, "path": path(c.key), "permanent": c.permanent} for c in checkpoints if c.sound],
+        "checkpoints": watched + [row for c, row in sound if not c.superseded],
+        "superseded_checkpoints": [row for c, row in sound if c.superseded],
         "damaged_checkpoints": [
             {"step": c.step, "path": path(c.key), "damage": c.damage} for c in checkpoints if c.damage
         ],
     }
 
 
+def _live_launcher(directory: RunDirectory) -> dict[str, Any] | None:
+    owner = live_owner(directory)
+    return None if owner and owner.get("brief") else owner
+
+
 def _newest_status(directory: RunDirectory) -> dict[str, Any]:
     status = directory.status() or {}
-    reserved = Reserve(directory, directory.newest_owner()).get("status")
+    reserved = Reserve(directory, max(directory.numbers("reserve"), default=0)).get("status")
     return status | reserved if reserved and reserved["updated"] > status.get("updated", 0) else status
 
 
@@ -146,11 +153,13 @@ def status_lines(status: dict[str, Any]) -> list[str]:
         lines.append(f"git commit {git['commit'][:12]}{dirty}")
     if status["state"] == "lost":
         lines.append("Its launcher ended without a verdict. `grug resume` continues it.")
-    if skipped := status["skipped_steps"]:
-        lines.append(f"{count(len(skipped), 'step')} left out for lack of memory: {', '.join(map(str, skipped))}")
+    lines += lineage.status_lines(status)
     if checkpoints := status["checkpoints"]:
         steps = ", ".join(str(checkpoint["step"]) for checkpoint in checkpoints[-8:])
         lines.append(f"{count(len(checkpoints), 'checkpoint')}: {steps}; the newest is {checkpoints[-1]['path']}")
+    if superseded := status["superseded_checkpoints"]:
+        steps = steps_text({checkpoint["step"] for checkpoint in superseded})
+        lines.append(f"{count(len(superseded), 'superseded checkpoint')}, of {steps}")
     lines += [f"DAMAGED {each['path']}: {each['damage']}" for each in status["damaged_checkpoints"]]
     lines += _recovery_lines(status) + node_lines(status)
     return lines + _worker_lines(status["workers"]) + _failure_lines(status["failure"])

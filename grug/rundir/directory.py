@@ -5,6 +5,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import zstandard
@@ -12,17 +13,18 @@ import zstandard
 from grug.config.env.passwords import mask_passwords
 from grug.errors import ConfigError
 from grug.rundir.concurrent_reads import concurrently
+from grug.rundir.lines import Lines, Rollback
 from grug.rundir.segments import Packer, PagedSegments, Part, Segments
 from grug.storage import Store, open_store
 from grug.storage.notices import RetryNotices
 from grug.text import masked_json
 
-FORMAT = 2
+FORMAT = 3
 BAD_NODES = "bad-nodes.json"
 
 _OWN_NAMES = frozenset(
     {"status.json", "owners", "launches", "changes", "attempts", "requests", "submissions", "skips", "checkpoints"}
-    | {"commits", "reserve"}
+    | {"commits", "reserve", "rollbacks", "forks", "parent.json"}
 )
 
 
@@ -106,10 +108,13 @@ class RunDirectory:
     def write_status(self, status: dict[str, Any]) -> None:
         self.store.write("status.json", encode(status))
 
-    def write_launch(self, number: int, launch: dict[str, Any]) -> None:
-        """The owner calls this before it writes anything that an earlier format lacks, so it raises the format."""
+    def raise_format(self) -> None:
+        """The owner calls this before it writes anything that an earlier release would misread."""
         if (identity := self.identity()) is not None and identity["format"] < FORMAT:
             self.store.write("run.json", encode(identity | {"format": FORMAT}))
+
+    def write_launch(self, number: int, launch: dict[str, Any]) -> None:
+        self.raise_format()
         self.store.create(f"launches/{number:06d}.json", encode(launch))
 
     def launch(self, number: int | None = None) -> dict[str, Any] | None:
@@ -183,6 +188,28 @@ class RunDirectory:
     def skips(self) -> list[int]:
         return self.numbers("skips")
 
+    def write_rollback(self, line: int, rollback: Rollback) -> bool:
+        """This one write is the whole of a rollback. Returns False if another has taken the line's number."""
+        self.raise_format()
+        return self.store.create(_rollback(line), encode(asdict(rollback)))
+
+    def lines(self, at_least: int = 0) -> Lines:
+        """Without one of its records a run would go back to a line that was given up, so that is an error."""
+
+        def read(line: int) -> Rollback:
+            try:
+                rollback = Rollback(**self.read(_rollback(line)) or {})
+                if 0 <= rollback.parent < line and rollback.step >= 0:
+                    return rollback
+            except TypeError:
+                pass
+            raise ConfigError(
+                f"{self.store.path(_rollback(line))} is missing or damaged, so the run's line is not known. "
+                "Put back a copy of it."
+            )
+
+        return Lines(list(concurrently(read, range(1, max([at_least, *self.numbers("rollbacks")]) + 1))))
+
     def event_segments(self, attempt: int) -> Segments:
         return Segments(self.store, f"{_attempt(attempt)}/events", ".jsonl")
 
@@ -197,6 +224,13 @@ class RunDirectory:
         return Packer(self.event_segments(attempt), pack)
 
     def events(self, attempt: int) -> Iterator[dict[str, Any]]:
+        for line in self.event_lines(attempt):
+            try:
+                yield json.loads(line)
+            except ValueError:
+                continue
+
+    def event_lines(self, attempt: int) -> Iterator[bytes]:
         segments = self.event_segments(attempt)
 
         def read(part: Part) -> bytes:
@@ -207,11 +241,7 @@ class RunDirectory:
                 return b"\n".join(concurrently(read, segments.between(part.first, part.last)))
 
         for data in concurrently(read, segments.fewest_parts()):
-            for line in data.splitlines():
-                try:
-                    yield json.loads(line)
-                except ValueError:
-                    continue
+            yield from data.splitlines()
 
     def output_format(self, attempt: int) -> int | None:
         """The format in which the attempt's output is stored, or None if none is yet."""
@@ -236,6 +266,10 @@ class RunDirectory:
 
 def _attempt(number: int) -> str:
     return f"attempts/{number:04d}"
+
+
+def _rollback(line: int) -> str:
+    return f"rollbacks/{line:06d}.json"
 
 
 def _bulk_output(attempt: int, rank: int, number: int) -> str:

@@ -1,9 +1,11 @@
 """The records of a fork: `parent.json` in the new run, and one under forks/ in the run that it came from."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from grug.rundir.concurrent_reads import concurrently
 from grug.rundir.directory import RunDirectory, encode
+from grug.rundir.lines import Lines, Span, steps_in
 
 _PARENT = "parent.json"
 
@@ -19,11 +21,24 @@ class Fork:
     checkpoint: str
     """Its key in the parent."""
     time: float
+    skipped: Sequence[Span] = ()
+    """The later steps that the parent leaves out, and so the fork does too."""
 
 
 def parent_of(directory: RunDirectory) -> Fork | None:
     record = directory.read(_PARENT)
     return Fork(**record) if record else None
+
+
+def skipped_by_choice(directory: RunDirectory, lines: Lines) -> set[int]:
+    """The steps that a run leaves out for its rollbacks, and for its parent."""
+    parent = parent_of(directory)
+    return lines.skipped | steps_in(parent.skipped if parent else ())
+
+
+def all_skipped(directory: RunDirectory) -> set[int]:
+    """The steps that a run leaves out, for any cause."""
+    return {*directory.skips(), *skipped_by_choice(directory, directory.lines())}
 
 
 def forks_of(directory: RunDirectory) -> list[Fork]:

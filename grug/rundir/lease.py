@@ -6,6 +6,8 @@ the heartbeat goes to the launch's reserve.
 
 A submitted launcher has a parent that starts it again. Its record names that parent, which renews the lease in the
 gap and releases it at the end. So the run has an owner for as long as either process lives.
+
+A command that changes a run which is not live, as a rollback does, takes a brief lease. A newcomer waits for its end.
 """
 
 import contextlib
@@ -15,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import psutil
 
@@ -40,20 +42,35 @@ class Lease:
     """This launcher's hold on a run directory, which a thread renews."""
 
     def __init__(
-        self, directory: RunDirectory, waiting: Callable[[str], None], patient: RunDirectory | None = None
+        self,
+        directory: RunDirectory,
+        waiting: Callable[[str], None],
+        patient: RunDirectory | None = None,
+        *,
+        brief: bool = False,
     ) -> None:
         """Take the run, waiting out the lease of an owner that may be dead. `patient` also waits out an outage."""
         self._directory, patient = directory, patient or directory
-        self._record = _describe_this_process()
+        self._record = _describe_this_process() | ({"brief": True} if brief else {})
         self._released = threading.Event()
         self.lost: LeaseLostError | None = None
-        self.number = _wait_for_last_owner(patient, waiting) + 1
-        if not patient.store.create(_key(self.number), encode(self._renewal())):
-            raise in_use(directory, patient.read(_key(self.number)) or {})
+        while True:
+            self.number = _wait_for_last_owner(patient, waiting) + 1
+            if patient.store.create(_key(self.number), encode(self._renewal())):
+                break
+            if not (winner := patient.read(_key(self.number)) or {}).get("brief"):
+                raise in_use(directory, winner)
         self.reserve = Reserve(directory, self.number)
-        self.reserve.make()
+        if not brief:
+            self.reserve.make()
         self._heartbeat = threading.Thread(target=self._keep_renewing, name="grug-lease", daemon=True)
         self._heartbeat.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
     def check(self, directory: RunDirectory | None = None) -> None:
         """Raise unless this process still owns the run. `directory` has a deadline of the caller's."""
@@ -158,7 +175,9 @@ def _wait_for_last_owner(directory: RunDirectory, waiting: Callable[[str], None]
         if _known_dead(latest or {}):
             break
         if latest != record:
-            raise in_use(directory, latest or {})
+            if not (latest or {}).get("brief"):
+                raise in_use(directory, latest or {})
+            record, expiry = latest, time.monotonic() + LEASE_SECONDS
     return number
 
 

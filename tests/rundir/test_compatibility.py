@@ -64,7 +64,7 @@ def test_a_stored_permanent_checkpoint_that_has_lost_its_commit_record_is_kept(c
 def test_a_resume_raises_the_format_and_the_logs_of_both_formats_are_read(cli):
     before = RunDirectory.existing(cli.run_dir).identity()
     cli("resume", cli.run_dir, "cluster.backend=local", "--", "echo", "resumed")
-    assert RunDirectory.existing(cli.run_dir).identity() == before | {"format": 2} != before
+    assert RunDirectory.existing(cli.run_dir).identity() == before | {"format": 3} != before
     assert cli("logs", cli.run_dir) == "[rank 0] resumed\n[rank 1] resumed\n"
     stored = sorted(cli.folder.glob("run/attempts/0001/logs/00000/*"))
     assert cli("logs", cli.run_dir, "--attempt=1", "--rank=0") == "".join(path.read_text() for path in stored)

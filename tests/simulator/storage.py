@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from grug.checkpoint.catalog import Checkpoint
 from grug.controller import effects, events
+from grug.rundir.lines import Lines
 
 RUN_ID, RUN_DIR = "5eed", "/run"
 UNAVAILABLE, REFUSED = "Cannot reach /run: 503.", "Cannot reach /run: 403."
@@ -30,6 +31,7 @@ class Storage:
         """Goes up whenever a folder changes."""
         self.markers = {}
         self.skips = set()
+        self.rollbacks = []
         self.changes = []
         self.bad_nodes, self.budget = {}, None
         self.records = defaultdict(list)
@@ -63,6 +65,9 @@ class Storage:
 
     def attempts(self):
         return sorted(self.records)
+
+    def lines(self, at_least=0):
+        return Lines(self.rollbacks)
 
     def attempt(self, number):
         return {"started": 0}

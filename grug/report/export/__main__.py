@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any
 
 from grug.process.channel import Channel
-from grug.report.history import first_step, renamed
+from grug.report.history import STEP_FIELDS, first_step, read_history, renamed
+from grug.rundir.directory import RunDirectory
+from grug.storage import open_store
 
 
 def main() -> None:
@@ -45,12 +47,32 @@ def main() -> None:
         failed = event["state"] == "failed" if event["event"] == "ended" else failed
         for name, sink in list(sinks.items()):
             if event["event"] == "began":
+                if name == "TensorBoard" and event.get("line"):
+                    guarded(name, partial(follow_rollback, sink, config["run"]["dir"], first_step(event)))
                 guarded(name, partial(sink.begin, first_step(event)))
             elif values := scalars(event):
                 guarded(name, partial(sink.log, event.get("step", step), values))
     for name, sink in list(sinks.items()):
         guarded(name, partial(sink.close, failed))
     launcher.send(None)
+
+
+def follow_rollback(sink: Any, run_dir: str, first: int) -> None:
+    """Log the new line again from the last step that it shares with the old one, until the run has saved on it.
+
+    TensorBoard's fast loader drops points only from a step that it sees again, so the skipped steps would stay.
+    """
+    directory = RunDirectory(open_store(run_dir))
+    if first > (lines := directory.lines()).rollbacks[-1].step + 1:
+        return
+    history, shared = read_history(directory), lines.last_shared_step()
+    saves = {save["step"]: save for save in history.saves}
+    sink.begin(shared)
+    for row in history.steps:
+        if shared <= (step := row["step"]) < first:
+            metrics = {name: value for name, value in row.items() if name not in STEP_FIELDS and value is not None}
+            values = scalars({"event": "step", "seconds": row["seconds"], "metrics": metrics})
+            sink.log(step, values | (scalars({"event": "save", **saves[step]}) if step in saves else {}))
 
 
 def scalars(event: Mapping[str, Any]) -> dict[str, float]:

@@ -7,6 +7,7 @@ from typing import Any
 from grug.config.env.passwords import mask_passwords
 from grug.config.tree import as_text, flatten
 from grug.config.units import size
+from grug.report import lineage
 from grug.report.cadence import cadence_text, snapshots_text
 from grug.report.history import History, Row
 from grug.report.html import charts, plots
@@ -23,7 +24,7 @@ _FAILURES_LISTED = 20
 
 def run_article(directory: RunDirectory, history: History, report: dict[str, Any]) -> Markup:
     timeline = plots.Timeline(history)
-    facts = [*figure_lines(report), *allocator_lines(report["workers"])]
+    facts = [*lineage.status_lines(report), *figure_lines(report), *allocator_lines(report["workers"])]
     return tag(
         "article",
         tag("h1", progress_line(report)),
