@@ -4,14 +4,15 @@ import subprocess
 from dataclasses import replace
 
 import pytest
-from simulator import node_promises, promises
+from simulator import node_promises, promises, retention_promises
 from simulator.broken import BrokenPromise
 from simulator.scenario import from_seed
 from simulator.simulation import Simulation, simulate
 from support.harness import ROOT
 
 from grug.checkpoint.catalog import Catalog
-from grug.controller import candidates, checkpoints, moves, preparing, snapshots, storing, warnings
+from grug.checkpoint.selection import select_for
+from grug.controller import candidates, checkpoints, moves, preparing, retention, snapshots, storing, warnings
 from grug.controller.bad_nodes import BadNodes, Standing
 from grug.controller.hangs import Watchdog
 from grug.controller.node_choice import Layout, choose_gang
@@ -138,6 +139,35 @@ def never_clears_a_node(patch):
     patch(BadNodes, "clear", lambda record, hosts: None)
 
 
+def lets_a_checkpoint_expire_while_its_keep_is_stored(patch):
+    real = checkpoints.set_permanent
+
+    def set_permanent(state, request_key, checkpoint, permanent):
+        real(state, request_key, checkpoint, permanent)
+        state.catalog.put(checkpoint)
+
+    patch(checkpoints, "set_permanent", set_permanent)
+
+
+def deletes_the_newest_checkpoint_on_request(patch):
+    patch(retention, "select_for", lambda *arguments, is_live: select_for(*arguments, is_live=False))
+
+
+def resumes_the_old_line(patch):
+    patch(Catalog, "_newest_resumable", lambda catalog: max((each for each in catalog if each.sound), default=None))
+
+
+def deletes_superseded_checkpoints_at_once(patch):
+    real = Catalog.expire
+
+    def expire(catalog, keep_last):
+        real(catalog, keep_last)
+        for checkpoint in [each for each in catalog if each.superseded and not each.permanent]:
+            catalog.put(replace(checkpoint, committed=False))
+
+    patch(Catalog, "expire", expire)
+
+
 # Few seeds find these, so the search begins at one that does. If the seeds change, it only takes longer.
 LATE_SEEDS = {
     commits_despite_a_failed_share: 634,
@@ -170,6 +200,10 @@ LATE_SEEDS = {
         (deals_all_ranks_out_afresh, node_promises.STAYS),
         (moves_without_saving, node_promises.MOVES),
         (never_clears_a_node, node_promises.INNOCENT),
+        (lets_a_checkpoint_expire_while_its_keep_is_stored, retention_promises.ON_REQUEST),
+        (deletes_the_newest_checkpoint_on_request, promises.KEPT),
+        (resumes_the_old_line, retention_promises.SUPERSEDED),
+        (deletes_superseded_checkpoints_at_once, retention_promises.SUPERSEDED),
     ],
 )
 def test_a_planted_bug_breaks_its_promise(plant, promise, monkeypatch):

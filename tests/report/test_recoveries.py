@@ -5,6 +5,7 @@ import pytest
 from grug.report.cadence import suggest_snapshots
 from grug.report.history import read_history
 from grug.report.recoveries import goodput, recoveries
+from grug.rundir.lines import Lines
 
 
 class Records:
@@ -15,6 +16,9 @@ class Records:
 
     def launch(self, number):
         return self.launches[number - 1]
+
+    def lines(self):
+        return Lines()
 
     def attempts(self):
         return list(self.by_number)

@@ -6,6 +6,7 @@ import signal
 
 from grug import protocol
 from grug.controller import events
+from grug.rundir.lines import Rollback
 
 OUT_OF_MEMORY = "XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8GiB."
 
@@ -263,6 +264,38 @@ def take_lease(sim, fault):
 
 def save(sim, fault):
     sim.post(events.SaveRequest(sim.request_key("save"), max(sim.storage.last_attempt, 1)))
+
+
+def save_and_keep(sim, fault):
+    sim.post(events.SaveRequest(sim.request_key("save"), max(sim.storage.last_attempt, 1), keep=True))
+
+
+def _retention(action):
+    def inject(sim, fault):
+        # As the user last saw them listed, so one may be on its way out.
+        if listed := sorted(each for each in sim.storage.checkpoints() if each.committed):
+            name = listed[fault.rank % len(listed)].name
+            sim.post(events.RetentionRequest(sim.request_key(action), action, name))
+
+    return inject
+
+
+keep, release, delete = map(_retention, ("keep", "release", "delete"))
+
+
+def roll_back(sim, fault):
+    """The launcher is killed, and the run resumed from one of its checkpoints, perhaps without the next step."""
+    storage = sim.storage
+    on_line = sorted(each for each in storage.checkpoints() if each.is_resumable)
+    if on_line and sim.state.phase.name not in ("CLOSING", "ENDED"):
+        target = on_line[fault.rank % len(on_line)]
+        is_room = any(step not in storage.skips for step in range(target.step + 2, sim.scenario.steps + 1))
+        skipped = [(target.step + 1, target.step + 1)] if is_room and fault.rank % 3 else []
+        storage.rollbacks.append(Rollback(target.step, target.line, skipped, storage.last_attempt, sim.clock.now))
+        storage.skips |= storage.lines().skipped
+        storage.budget = None
+        sim.promises.rolled_back(target.step)
+        sim.replace_launcher()
 
 
 def stop(sim, fault):

@@ -14,7 +14,8 @@ from grug.report.history import first_step, read_history
 from simulator.broken import require
 from simulator.node_promises import NodePromises
 from simulator.ranks import DEVICE_BUSY
-from simulator.scenario import CULPABLE, HARMLESS, OF_NODES, OF_RECOVERY, PREEMPTIONS
+from simulator.retention_promises import RetentionPromises
+from simulator.scenario import CULPABLE, HARMLESS, OF_NODES, OF_RECOVERY, OF_RETENTION, PREEMPTIONS
 from simulator.storage import RUN_DIR
 
 _LONGEST_RUN_SECONDS = 5000
@@ -38,6 +39,7 @@ class Promises:
         self.sim, self.storage, self.scenario = sim, sim.storage, sim.scenario
         self.is_worker = sim.scenario.program != "watched"
         self.nodes = NodePromises(sim)
+        self.retention = RetentionPromises(sim)
         self.harm = []
         """The faults so far that are not harmless, each with the ranks that it hit."""
         self.sound = {checkpoint.key: checkpoint for checkpoint in stored}
@@ -65,7 +67,7 @@ class Promises:
     def fault_injected(self, fault, ranks):
         if fault.kind in (*OF_RECOVERY, "suspend"):
             self.snapshots_are_sure &= fault.kind == "kill_standby"
-        elif fault.kind not in HARMLESS and (ranks or fault.kind not in (*CULPABLE, *OF_NODES)):
+        elif fault.kind not in (*HARMLESS, *OF_RETENTION) and (ranks or fault.kind not in (*CULPABLE, *OF_NODES)):
             if self.sim.state.phase is Phase.DIAGNOSING and not self.harm:
                 # A watched command's slow step has missed its deadline, so this fault is not alone.
                 self.harm.append(("slow_step", None))
@@ -75,10 +77,14 @@ class Promises:
         """A request that the lost launcher had taken is its user's to make again."""
         self.open_requests, self.stop_answers, self.committing = {}, [], set()
         self.forced_at, self.interrupts, self._phase = None, 0, None
-        self.sound = {each.key: each for each in checkpoints if each.committed}
+        self.sound = {each.key: each for each in checkpoints if each.is_resumable}
         self.damaged, self.newest_confirmed = set(), max(self.sound.values(), default=None)
-        self.confirmed |= self.sound.keys()
+        self.confirmed |= {each.key for each in checkpoints if each.committed}
         self.nodes.launcher_replaced()
+        self.retention.launcher_replaced(checkpoints)
+
+    def rolled_back(self, step):
+        self.line = [each for each in self.line if each <= step]
 
     def restored(self, process):
         self._require_steps(process.model, process.finished_step, f"the model that rank {process.rank} restored")
@@ -101,6 +107,7 @@ class Promises:
         self._check_deadlines(event)
 
     def _note(self, event):
+        self.retention.note(event)
         if isinstance(event, events.StopRequest | events.Signal):
             self.reported_at_stop = max(self.line, default=0)
         match event:
@@ -111,7 +118,7 @@ class Promises:
                 self.newest_confirmed = max(self.sound.values())
             case events.StorageFailed(effects.Commit(checkpoint)):
                 self.committing.discard(checkpoint.key)
-            case events.SaveRequest() | events.StopRequest() | events.SetRequest() | events.UnknownRequest():
+            case _ if isinstance(event, events.Request):
                 self.open_requests[event.key] = event, self._trained_step()
                 if isinstance(event, events.StopRequest) and event.force and self.forced_at is None:
                     self.forced_at = self.sim.clock.now
@@ -129,10 +136,13 @@ class Promises:
                 require(("saves_failing" in kinds) != committed, WARNINGS, f"after step {step} it has {kinds}")
             case effects.Send(protocol.Envelope(_, _, protocol.StoreSnapshot(name, _, key))):
                 self._world_sizes[key] = len(self.sim.cluster.gangs[int(name.rpartition("-")[2])])
+            case effects.Send(protocol.Envelope(_, _, protocol.Offer(key=key))):
+                self.retention.check_offer(key)
             case effects.Commit(checkpoint):
                 self.committing.add(checkpoint.key)
                 self._require_line(checkpoint.step, f"at the commit of step {checkpoint.step}")
             case effects.Delete(checkpoint):
+                self.retention.check_delete(effect, self.newest_confirmed.step if self.newest_confirmed else 0)
                 self._check_delete(checkpoint)
             case effects.MarkDamaged(checkpoint):
                 folder = self.storage.folders.get(checkpoint.key)
@@ -147,7 +157,7 @@ class Promises:
 
     def _check_storage(self):
         for key, folder in self.storage.folders.items():
-            if (commit := folder.commit) is not None and not folder.corrupt:
+            if (commit := folder.commit) is not None and not folder.corrupt and key not in self.retention.superseded:
                 ranks = sorted(folder.shares)
                 world_size = self._world_sizes.get(key) or len(
                     self.sim.cluster.gangs.get(commit.checkpoint.attempt, [0])
@@ -165,12 +175,15 @@ class Promises:
         folder = self.storage.folders.get(key)
         abandoned = key not in self.confirmed and folder is not None and folder.commit
         require(not abandoned, KEPT, f"{key} was committed unseen, and is deleted as an abandoned save")
+        if self.retention.was_asked("delete", checkpoint):
+            self.damaged.discard(key)
+            if (known := self.sound.pop(key, None)) is not None:
+                require(any(other > known for other in self.sound.values()), KEPT, f"{key} is deleted on request")
         require(key not in self.damaged, KEPT, f"{key} is damaged, and must stay for repair")
         if (known := self.sound.pop(key, None)) is not None:
             newer = [other for other in [*self.sound.values()] if other > known]
-            enough = len(newer) >= self.scenario.checkpoint.keep_last or self.damaged
+            enough = len(newer) >= self.scenario.checkpoint.keep_last or self.damaged or self.retention.asked
             require(enough and known != self.newest_confirmed, KEPT, f"{key} is deleted, with {len(newer)} newer")
-            require(not known.permanent, KEPT, f"{key} is permanent")
 
     def _saved_step(self):
         return max((each.step for each in self.sound.values()), default=max(self.storage.markers, default=None))
@@ -216,6 +229,8 @@ class Promises:
     # Requests
 
     def _check_answer(self, request, trained_step, answer):
+        if isinstance(request, events.RetentionRequest) or getattr(request, "keep", False):
+            self.retention.check_answer(request, answer)
         match request:
             case events.SaveRequest() if "error" not in answer:
                 saved = self.sound.get(answer["path"].removeprefix(f"{RUN_DIR}/"))
@@ -319,7 +334,7 @@ class Promises:
     def _is_recoverable(self, kind):
         if kind in ("lose_node", "drain", *OF_NODES) and kind != "silence" and not self.nodes.has_room():
             return False
-        is_free = kind in (*PREEMPTIONS, "lose_spare", "exclude", "lose_launcher")
+        is_free = kind in (*PREEMPTIONS, "lose_spare", "exclude", "lose_launcher", "roll_back")
         return is_free or (kind in (*CULPABLE, *OF_NODES) and self.scenario.policy.max_restarts)
 
 

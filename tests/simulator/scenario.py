@@ -32,6 +32,8 @@ HARMLESS = (
     "brief_outage",
     "busy_device",
 )
+# Nor do these, which have a part only in the seeds that manage checkpoints.
+OF_RETENTION = ("save_and_keep", "keep", "release", "delete")
 # These have a part only in runs with standbys or snapshots, and do no harm by themselves.
 OF_RECOVERY = ("kill_standby", "rot", "stall_copies", "set_snapshots")
 OTHERS = (
@@ -100,6 +102,19 @@ class Scenario:
 
 
 def from_seed(seed):
+    """In every seventh seed, a user keeps, releases and deletes checkpoints, and rolls the run back."""
+    scenario, rng = _with_nodes(seed), random.Random(f"retention {seed}")
+    if seed % 7 != 2 or scenario.program == "watched":
+        return scenario
+    faults = list(scenario.faults[: rng.randint(0, 4)])
+    for kind in rng.choices((*OF_RETENTION, "roll_back"), k=rng.randint(2, 8)):
+        moment = rng.choice(["Commit", "Commit", "Delete", "SaveEnded", "StoreRetention", "Offer", "Leaving"])
+        faults.append(_fault(rng, kind, moment, rng.randint(1, 4), rng.choice([0, 0, 0.1, 0.5])))
+    checkpoint = replace(scenario.checkpoint, every_steps=rng.choice([1, 2]), keep_last=rng.randint(1, 3))
+    return replace(scenario, faults=tuple(faults), checkpoint=checkpoint)
+
+
+def _with_nodes(seed):
     """Every fourth seed has a choice of nodes, and faults of theirs."""
     scenario, rng = _with_recovery(seed), random.Random(f"nodes {seed}")
     if seed % 4 != 1:

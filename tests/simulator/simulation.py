@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, deque
+from dataclasses import replace
 
 from grug import ClusterConfig, LaunchConfig, RunConfig, WatchConfig
 from grug.config.resolved import Resolved
@@ -47,8 +48,10 @@ class Simulation:
 
     def _start_launcher(self, resolved, number, checkpoints):
         storage, smaller = self.storage, tuple(gang_sizes(resolved)[1:])
+        lines = storage.lines()
+        launch = Launch(RUN_ID, RUN_DIR, number, earlier_attempts=storage.last_attempt, smaller_sizes=smaller)
         self.state = State(
-            Launch(RUN_ID, RUN_DIR, number, earlier_attempts=storage.last_attempt, smaller_sizes=smaller),
+            replace(launch, line=lines.current, skipped_by_choice=frozenset(lines.skipped)),
             resolved,
             self.clock.now,
             checkpoints=checkpoints,

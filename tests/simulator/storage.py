@@ -21,6 +21,11 @@ class Folder:
     shares: dict[int, tuple[int, ...]] = field(default_factory=dict)
     commit: effects.Commit | None = None
     corrupt: bool = False
+    retention: bool | None = None
+
+    @property
+    def is_permanent(self):
+        return self.commit.checkpoint.permanent if self.retention is None else self.retention
 
 
 class Storage:
@@ -57,9 +62,13 @@ class Storage:
         listed = []
         for key, folder in self.folders.items():
             step, attempt = map(int, re.findall(r"\d+", key)[:2])
-            checkpoint = replace(folder.commit.checkpoint, committed=True) if folder.commit else None
-            listed.append(checkpoint or Checkpoint(step, attempt, RUN_ID))
+            listed.append(self.committed(folder) if folder.commit else Checkpoint(step, attempt, RUN_ID))
         return listed
+
+    def committed(self, folder):
+        checkpoint = folder.commit.checkpoint
+        superseded = self.lines().is_superseded(checkpoint.line, checkpoint.step)
+        return replace(checkpoint, committed=True, permanent=folder.is_permanent, superseded=superseded)
 
     # As `read_history` reads a run directory.
 
@@ -168,6 +177,9 @@ class Storage:
                 return events.Deleted(checkpoint)
             case effects.MarkDamaged(checkpoint):
                 return events.DamageMarked(checkpoint)
+            case effects.StoreRetention(checkpoint):
+                self.folders[checkpoint.key].retention = checkpoint.permanent
+                return events.RetentionStored()
             case effects.StoreStacks(attempt):
                 return events.StacksStored(attempt, f"{RUN_DIR}/attempts/{attempt}/stacks.txt")
             case effects.FindMarkers(attempt):
@@ -188,5 +200,5 @@ class Storage:
         return events.ChangeStored(replace(effect.resolved, config=config), changes)
 
 
-_CHECKS_LEASE = effects.OpenAttempt | effects.Commit | effects.Delete | effects.StoreChange
-_MAY_LAND_UNSEEN = effects.OpenAttempt | effects.Commit | effects.Delete
+_CHECKS_LEASE = effects.OpenAttempt | effects.Commit | effects.Delete | effects.StoreChange | effects.StoreRetention
+_MAY_LAND_UNSEEN = effects.OpenAttempt | effects.Commit | effects.Delete | effects.StoreRetention
