@@ -60,7 +60,9 @@ def list_checkpoints(directory: RunDirectory, run_id: str, once_committed: Colle
 
 
 def read_catalog(directory: RunDirectory) -> Catalog:
-    return Catalog(list_checkpoints(directory, (directory.identity() or {})["id"]))
+    identity = directory.identity() or {}
+    once_committed = (directory.status() or {}).get("committed", []) if identity["format"] == 1 else []
+    return Catalog(list_checkpoints(directory, identity["id"], once_committed))
 
 
 def split_path(url: str) -> tuple[str, str | None]:

@@ -21,7 +21,7 @@ from grug.text import count
 # In this order, so that `--keep 40 --release 20` never leaves the run with neither.
 _DONE = {
     "keep": "step {step} is kept for good, in {path}",
-    "release": "step {step} is released: it stays only while checkpoint.keep_last covers it",
+    "release": "step {step} is released: the run's next save may delete it",
     "delete": "step {step} is deleted",
 }
 _MOST_FILES_NAMED = 10

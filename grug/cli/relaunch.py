@@ -17,7 +17,7 @@ from grug.errors import ConfigError
 from grug.launcher import fork, lineage
 from grug.launcher.launch import ready_to_run_here, run
 from grug.launcher.rollback import roll_back
-from grug.launcher.submission import ready_to_submit
+from grug.launcher.submission import check_submission
 from grug.planning.diff import changes
 from grug.rundir.directory import RunDirectory
 from grug.rundir.stored_config import in_directory, open_directory, stored_config, stored_launch
@@ -34,7 +34,9 @@ def resume_command(arguments: Arguments) -> int:
     skip = [span for spans in arguments.flag_values.get("--skip", []) for span in spans]
     if skip or "--from" in arguments.flags:
         ready = _checked(resolved, address)
-        roll_back(open_directory(ready, on_node=False), ready, arguments.flags.get("--from"), skip, say)
+        checkpoint = roll_back(open_directory(ready, on_node=False), ready, arguments.flags.get("--from"), skip, say)
+        if checkpoint is not None:
+            _say_what_is_not_undone(fork.config_at(directory, checkpoint, stored), stored, resolved)
     warn_of_ignored_settings(arguments, resolved)
     return _start(resolved, address)
 
@@ -53,19 +55,26 @@ def fork_command(arguments: Arguments) -> int:
         return then, resolved
 
     # All that could refuse the fork comes before the parent is touched.
-    fork.require_unused(RunDirectory(open_store(url)))
     then, resolved = resolve(checkpoint)
     address = _prepare(arguments, launch, resolved)
     _checked(resolved, address)
+    fork.claim(child := open_directory(resolved, on_node=False), resolved.config.run.name)
     is_chosen = "--from" in arguments.flags or manager.split_path(source)[1] is not None
     kept = fork.keep_for_fork(parent, checkpoint, checkpoint.name if is_chosen else None, say)
     if kept.key != checkpoint.key:
         then, resolved = resolve(kept)
-    fork.record_fork(parent, kept, open_directory(resolved, on_node=False), resolved.config.run.name, warn)
+    fork.record_fork(parent, kept, child, warn)
     say(f"forked from {parent.url} at step {kept.step}{', which is superseded there' if kept.superseded else ''}")
     if later := changes(then, newest):
         say("\n  ".join(["the parent made these changes after that step, and the fork lacks them:", *map(str, later)]))
     return _start(resolved, address)
+
+
+def _say_what_is_not_undone(then: Resolved, newest: Resolved, resolved: Resolved) -> None:
+    """A rollback may be meant to take a change of the config back, and it takes back only the weights."""
+    differing = {change.key for change in changes(then, resolved)}
+    if stay := [str(change) for change in changes(then, newest) if change.key in differing]:
+        say("\n  ".join(["these later changes stay, unless you override them:", *stay]))
 
 
 def _last_given(directory: RunDirectory) -> tuple[dict[str, Any], Resolved]:
@@ -99,7 +108,8 @@ def _prepare(arguments: Arguments, launch: dict[str, Any], resolved: Resolved) -
 
 
 def _checked(resolved: Resolved, address: str | None) -> Resolved:
-    return ready_to_submit(resolved, address) if address else ready_to_run_here(resolved)
+    """The config as its launcher will have it. Raises whatever would refuse the launch before it begins."""
+    return check_submission(resolved, address) if address else ready_to_run_here(resolved)
 
 
 def _start(resolved: Resolved, address: str | None) -> int:

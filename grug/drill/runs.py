@@ -104,7 +104,7 @@ def _lengths(unbroken: History) -> dict[Moment, float]:
     if unbroken.saves:
         lengths["save"] = statistics.median(each["total_seconds"] for each in unbroken.saves)
     attempt = unbroken.attempts[0]
-    if "first_step" not in attempt.milestones["began"]:
+    if "source" in attempt.milestones["began"]:
         # Only a grug.Worker shows its start. A quarter of a cold one is about the length of a warm one.
         lengths["recovery"] = (attempt.steps[0]["time"] - attempt.milestones["started"]["time"]) / 4
     return lengths

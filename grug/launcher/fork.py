@@ -27,12 +27,13 @@ FIXED_KEYS = ("run.dir", "run.init_from", "run.init_step")
 _AS_OF_NOW = ("run.steps", "run.time_limit", "cluster.address", "cluster.exclude_nodes", "cluster.slurm")
 
 
-def require_unused(child: RunDirectory) -> None:
+def claim(child: RunDirectory, name: str) -> None:
     """A fork that was cut short before its launch may be made again."""
     if child.identity() is not None and (child.numbers("launches") or child.numbers("submissions")):
         raise ConfigError(
             f"{child.url} holds a run already. Give a new folder, or continue that run with `grug resume`."
         )
+    child.establish(name)
 
 
 def config_at(parent: RunDirectory, checkpoint: Checkpoint, newest: Resolved) -> Resolved:
@@ -75,28 +76,27 @@ def keep_for_fork(
     return select_sound(manager.read_catalog(parent), manager.split_path(answer["path"])[1])
 
 
-def record_fork(
-    parent: RunDirectory, checkpoint: Checkpoint, child: RunDirectory, name: str, warn: Callable[[str], None]
-) -> None:
+def record_fork(parent: RunDirectory, checkpoint: Checkpoint, child: RunDirectory, warn: Callable[[str], None]) -> None:
     spans = spans_of(step for step in all_skipped(parent) if step > checkpoint.step)
     origin = Fork(parent.url, (parent.identity() or {})["id"], checkpoint.step, checkpoint.key, time.time(), spans)
-    child_id = child.establish(name)
     write_parent(child, origin)
     if bad_nodes := parent.read(BAD_NODES):
         child.write_bad_nodes(bad_nodes)
     try:
-        write_fork(parent, replace(origin, dir=child.url, id=child_id))
+        write_fork(parent, replace(origin, dir=child.url, id=(child.identity() or {})["id"]))
     except StorageError as error:
         warn(f"the parent has no record of this fork: {error}")
 
 
 def forks_that_need(directory: RunDirectory, checkpoint: Checkpoint) -> list[Fork]:
-    """Those that have no checkpoint of their own yet. One that cannot be seen from here is not among them."""
+    """The unfinished ones with no checkpoint of their own yet, as far as they can be seen from here."""
 
     def needs(fork: Fork) -> bool:
         try:
             child = RunDirectory(open_store(fork.dir))
-            return (child.identity() or {}).get("id") == fork.id and manager.read_catalog(child).newest is None
+            if (child.identity() or {}).get("id") != fork.id or (child.status() or {}).get("state") == "finished":
+                return False
+            return manager.read_catalog(child).newest is None
         except (ConfigError, StorageError):
             return False
 

@@ -14,6 +14,8 @@ from grug.rundir.lease import Lease, last_owner, live_owner
 from grug.rundir.requests import ask
 
 _POLL_SECONDS = 0.1
+# That of the first release whose launcher takes these requests.
+_FIRST_FORMAT = 3
 
 
 def change_retention(
@@ -28,9 +30,14 @@ def change_retention(
             answer = ask(directory, "retention", action=action, selector=selector, damage=damage)
         except (ConfigError, RunFailed, LaunchError):
             # A launcher has begun or ended meanwhile, and the error may only say so.
-            if _number(live_owner(directory)) == _number(owner):
-                raise
-            continue
+            if _number(live_owner(directory)) != _number(owner):
+                continue
+            if owner and not owner.get("brief") and (directory.identity() or {})["format"] < _FIRST_FORMAT:
+                raise ConfigError(
+                    f"The launcher of {directory.url} is of a release that cannot keep or delete a checkpoint on "
+                    "request. Use `grug stop` and `grug resume`, and ask again."
+                ) from None
+            raise
         if not answer.get("ended"):
             return answer
         while _number(live_owner(directory)) == answer["launch"]:

@@ -20,8 +20,8 @@ from grug.text import count, steps_text
 
 def roll_back(
     directory: RunDirectory, resolved: Resolved, selector: Selector, skip: Sequence[Span], say: Callable[[str], None]
-) -> None:
-    """`resolved` is the config that the run is to go on with. Nothing is written unless it can."""
+) -> Checkpoint | None:
+    """Returns the checkpoint that the run goes on from. Nothing is written unless it can do so with `resolved`."""
     if (owner := live_owner(directory)) and not owner.get("brief"):
         raise LaunchError(
             f"{directory.url} belongs to a live run ({process_name(owner)}). Use `grug stop` before going back, "
@@ -36,13 +36,14 @@ def roll_back(
         _check_steps(step, skip, skipped, resolved.config.run.steps)
         last = max((each for each in catalog if each.exists and not each.superseded), default=None)
         if checkpoint == last and steps_in(skip) <= skipped:
-            return
+            return checkpoint
         parent = checkpoint.line if checkpoint else lines.current
         rollback = Rollback(step, parent, list(skip), max(directory.attempts(), default=0), time.time())
         lease.check()
         if not directory.write_rollback(lines.current + 1, rollback):
             raise LaunchError(f"Another command has just rolled {directory.url} back. See `grug status`.")
         say(_summary(rollback, checkpoint, [each for each in manager.read_catalog(directory) if each.superseded]))
+    return checkpoint
 
 
 def _target(directory: RunDirectory, catalog: Catalog, resolved: Resolved, selector: Selector) -> Checkpoint | None:

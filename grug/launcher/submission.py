@@ -43,7 +43,7 @@ def submit(config: Resolved | LaunchConfig, *, address: str) -> Submission:
     Raises ConfigError, LaunchError or RunFailed if it ends before that. With the address `slurm://`, it queues a
     batch job and does not wait.
     """
-    resolved = ready_to_submit(config if isinstance(config, Resolved) else load(config), address)
+    resolved = _ready_to_submit(config if isinstance(config, Resolved) else load(config), address)
     directory = open_directory(resolved, on_node=False)
     if address == SLURM:
         return Submission(submit_batch_job(resolved, directory), SLURM, directory.url)
@@ -69,8 +69,15 @@ def submit(config: Resolved | LaunchConfig, *, address: str) -> Submission:
     return Submission(job_id, api.url, directory.url)
 
 
-def ready_to_submit(resolved: Resolved, address: str) -> Resolved:
-    """The config as the job's launcher gets it, after the checks that need no cluster."""
+def check_submission(resolved: Resolved, address: str) -> Resolved:
+    """Raise what `submit` would before it writes anything. Returns the config as the job's launcher gets it."""
+    resolved = _ready_to_submit(resolved, address)
+    if address != SLURM:
+        _next_job_id(JobsApi(address), open_directory(resolved, on_node=False))
+    return resolved
+
+
+def _ready_to_submit(resolved: Resolved, address: str) -> Resolved:
     if resolved.config.cluster.backend != "ray":
         raise ConfigError("grug submit needs cluster.backend=ray. Set that, or use `grug run` on this machine.")
     cluster = replace(resolved.config.cluster, address="auto")

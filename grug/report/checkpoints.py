@@ -90,18 +90,17 @@ def _why_kept(row: Row) -> str:
 
 
 def leaf_rows(directory: RunDirectory, checkpoint: Checkpoint) -> list[Row]:
-    # Naming a dtype such as bfloat16 takes these, which the listing does without.
-    import ml_dtypes  # noqa: F401
-    import numpy as np
-
+    # They bring numpy, which the listing does without.
+    from grug.checkpoint.arrays.dotted import dotted_name
+    from grug.checkpoint.arrays.loading import dtype_of
     from grug.checkpoint.arrays.manifest import read_manifest
 
     return [
         {
-            "name": leaf.folder,
+            "name": dotted_name(leaf),
             "dtype": leaf.dtype,
             "shape": list(leaf.shape),
-            "bytes": math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize,
+            "bytes": math.prod(leaf.shape) * dtype_of(leaf).itemsize,
             "axes": leaf.axes and [list(axes) for axes in leaf.axes],
         }
         for leaf in read_manifest(directory.store, checkpoint.key).leaves
@@ -124,4 +123,4 @@ def tree_lines(row: Row) -> list[str]:
 def _leaf_cells(leaf: Row, indent: str) -> list[str]:
     axes = [axis for axes in leaf["axes"] or () for axis in axes]
     split = f"split over {', '.join(axes)}" if axes else ""
-    return [indent + leaf["name"], f"{leaf['dtype']}{leaf['shape']}", size(leaf["bytes"]), split]
+    return [indent + (leaf["name"] or "(root)"), f"{leaf['dtype']}{leaf['shape']}", size(leaf["bytes"]), split]

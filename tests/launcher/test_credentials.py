@@ -10,7 +10,7 @@ from support.harness import ALONE, loop
 from support.s3 import s3, s3_server  # noqa: F401
 
 import grug
-from grug.launcher import lineage
+from grug.launcher.init_source import find_source
 from grug.report.status import read_status
 from grug.rundir.directory import RunDirectory
 from grug.storage import open_store
@@ -44,7 +44,7 @@ def test_init_from_is_read_with_the_runs_credentials(cli, bucket, monkeypatch):
         monkeypatch.delenv(name)
     words = [f"run.init_from={bucket.url}", f"env_from_shell=[{','.join(NAMES)}]"]
 
-    source = lineage.find_source(grug.load("tiny", words, command=["true"], shell=bucket.env))
+    source = find_source(grug.load("tiny", words, command=["true"], shell=bucket.env))
 
     assert source.key.startswith("checkpoints/step-") and source.run_dir == bucket.url
 

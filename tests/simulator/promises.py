@@ -193,7 +193,7 @@ class Promises:
     def _check_record(self, record):
         fields = record.fields
         if record.kind == "began":
-            if self.is_worker and "first_step" not in fields:
+            if self.is_worker and "source" in fields:
                 saved = max((each.step for each in self.sound.values()), default=None)
                 resumed, in_memory = fields["resumed_from"], fields["source"] in ("memory", "peer")
                 is_newest = resumed >= (saved or 0) if in_memory else resumed == saved
