@@ -5,7 +5,8 @@ import re
 import signal
 
 import pytest
-from support.harness import ROOT, eventually
+from support.harness import eventually
+from support.peers import link_maxtext
 
 from grug.report.logs import read_logs
 from grug.rundir.directory import RunDirectory
@@ -23,9 +24,7 @@ def printed_steps(cli, attempt):
 
 
 def test_maxtext_continues_from_its_checkpoint_after_a_kill_a_preemption_and_a_stop(cli):
-    (cli.folder / "launch").symlink_to(ROOT / "launch")
-    (cli.folder / ".tools").mkdir()
-    (cli.folder / ".tools/maxtext-env").symlink_to(os.path.dirname(os.path.dirname(os.environ["MAXTEXT_PYTHON"])))
+    link_maxtext(cli, os.environ["MAXTEXT_PYTHON"])
     # Too many steps to end before a signal arrives.
     settings = [f"run.dir={cli.run_dir}", "run.steps=1e6", "env.M_LEARNING_RATE_SCHEDULE_STEPS=200"]
     run = cli.start("run", "launch/maxtext-tiny.yaml", *settings)
