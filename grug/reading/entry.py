@@ -21,6 +21,8 @@ def restore(path: str | os.PathLike[str], like: Any = None, step: int | None = N
     has that tree's structure, shardings and floating types. Every process that those shardings span must then call it.
     """
     url, step = _checked(path, step, subtree)
+    if type(like) is int and subtree is None:
+        raise ConfigError(f"grug.restore: the second argument is like=, a tree. For a step, write step={like}.")
     directory, checkpoint = manager.open_checkpoint(url, step)
     if like is not None:
         # JAX takes a second to import, and a script that wants numpy may have no use for it.

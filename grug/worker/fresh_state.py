@@ -4,6 +4,8 @@ import gc
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import jax
+
 from grug.checkpoint.arrays.aliases import find_aliases
 from grug.checkpoint.arrays.leaves import FlatTree
 from grug.checkpoint.arrays.manifest import Limits
@@ -18,7 +20,8 @@ class FreshState:
     def __init__(self, init_state: Callable[[], Any], topic: str) -> None:
         state, leaks = call_watched(init_state)
         self.like, self.aliases, self.traceable = describe_values(state), find_aliases(state), not leaks
-        self.arrays = FlatTree.of(state).arrays
+        # An array that is still being computed would hold its memory after it is dropped.
+        self.arrays = jax.block_until_ready(FlatTree.of(state).arrays)
         self.limits: Mapping[str, Limits] = sentinels.limits_of(self.arrays, topic)
 
     def keep_only(self, paths: Collection[str]) -> None:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from grug.checkpoint import tracked
@@ -19,6 +20,7 @@ from grug.checkpoint.arrays.selection import Selection, Terms, select_saved
 from grug.checkpoint.arrays.targets import assemble, plan_targets
 from grug.checkpoint.snapshot import Snapshot
 from grug.config.schema import LaunchConfig
+from grug.errors import ConfigError
 from grug.protocol import Notice, Offer, OpenSnapshot, Retrying, WantCheckpoint
 from grug.storage import Store, open_store
 from grug.storage.notices import RetryNotices
@@ -244,10 +246,14 @@ class _Restorer:
 
 
 def _select(place: str, saved: Manifest, like: FlatTree, terms: Terms | None) -> tuple[Manifest, Selection | None]:
-    if terms is not None:
+    if terms is None:
+        matching.require_fit(place, saved, like)
+        return saved, None
+    try:
         return select_saved(place, saved, like, terms)
-    matching.require_fit(place, saved, like)
-    return saved, None
+    except ConfigError as error:
+        advice = [] if terms.is_init_source else matching.advice_on_world_size(saved.world_size, jax.process_count())
+        raise ConfigError(*error.problems, *advice) from None
 
 
 def _is_traceable(files: Files, key: str) -> bool:

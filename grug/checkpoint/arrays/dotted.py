@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import groupby
+from typing import Any
 
 from grug.checkpoint.arrays.manifest import Leaf
 from grug.config.nearest import nearest
@@ -12,6 +13,7 @@ from grug.text import count, hosts_text
 
 # One key of a leaf's path: an attribute, a quoted string, or whatever else Python has printed between brackets.
 _KEY = re.compile(r"""\.([^.\[]*)|\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]|\[(.*?)\](?=[.\[]|$)""", re.DOTALL)
+_NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]*)")
 _MOST_SUGGESTED = 12
 
 
@@ -84,17 +86,17 @@ def _ancestors(name: str) -> Iterator[str]:
 
 
 def _merge_numbers(groups: Counter[tuple[str, ...]], position: int) -> Counter[tuple[str, ...]]:
-    alike = defaultdict(list)
+    alike: defaultdict[Any, dict[int, tuple[str, ...]]] = defaultdict(dict)
     for keys in groups:
-        is_number = position < len(keys) and re.fullmatch("0|[1-9][0-9]*", keys[position])
-        alike[(keys[:position], keys[position + 1 :]) if is_number else (keys, None)].append(keys)
+        if position < len(keys) and (key := _NUMBERED.fullmatch(keys[position])):
+            alike[keys[:position], key[1], keys[position + 1 :]][int(key[2])] = keys
+        else:
+            alike[keys, None, None][0] = keys
     merged: Counter[tuple[str, ...]] = Counter()
-    for (before, after), members in alike.items():
-        if after is None or len(members) == 1:
-            merged[members[0]] = groups[members[0]]
-            continue
-        numbers = sorted(int(keys[position]) for keys in members)
-        merged[(*before, f"{{{_spans(numbers)}}}", *after)] = sum(groups[keys] for keys in members)
+    for (before, stem, after), members in alike.items():
+        first, *more = members.values()
+        name = (*before, f"{stem}{{{_spans(sorted(members))}}}", *after) if more else first
+        merged[name] = sum(groups[keys] for keys in members.values())
     return merged
 
 

@@ -49,8 +49,9 @@ def read(
     try:
         files = list(manifest.files.items())[jax.process_index() :: jax.process_count()]
         checks = [pool.submit(loader.check_file, name, crc) for name, crc in files]
+        room = min(staging_bytes, _MAX_WINDOW_BYTES) // max((each.buffer_growth for each in targets), default=1)
         with on_single_devices():
-            _load(targets, loader, pool, min(staging_bytes, _window(targets)))
+            _load(targets, loader, pool, min(room, _window(targets)))
             for check in checks:
                 check.result()
         return values_of(targets)
@@ -71,7 +72,7 @@ class _Reading:
 def _window(targets: list[Target]) -> int:
     """Room for two whole leaves lets one be read while the other is placed."""
     sizes = [target.own_bytes for target in targets]
-    return min(_MAX_WINDOW_BYTES, max(sum(sizes) // _WINDOW_SHARE, 2 * max(sizes, default=0)))
+    return max(sum(sizes) // _WINDOW_SHARE, 2 * max(sizes, default=0))
 
 
 def _load(targets: list[Target], loader: Loader, pool: ThreadPoolExecutor, window: int) -> None:

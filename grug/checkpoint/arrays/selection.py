@@ -93,12 +93,16 @@ def select_saved(
     initial = manifest.resume.initial_types if manifest.resume else {}
 
     def compare(path: str, key: str) -> str | Cast | None:
-        leaf, (dtype, _) = saved[key], array_type(wanted[path])
-        difference = matching.difference(leaf, wanted[path], initial.get(key))
-        if difference and terms.may_cast and is_floating(leaf.dtype) and is_floating(wanted[path]):
-            fits_once_cast = matching.difference(replace(leaf, dtype=dtype), wanted[path], None) is None
-            return Cast(leaf.dtype, dtype) if fits_once_cast else difference
-        return difference
+        leaf, value = saved[key], wanted[path]
+        difference = matching.difference(leaf, value, initial.get(key))
+        if not (terms.may_cast and is_floating(leaf.dtype) and is_floating(value)):
+            return difference
+        dtype = str(getattr(value, "dtype", array_type(value)[0]))
+        # A Python number has no width, and a leaf that the steps have widened goes on as they left it.
+        has_width = leaf.kind != "python" and hasattr(value, "dtype")
+        if dtype == leaf.dtype or (difference is None and (not has_width or array_type(value) == initial.get(key))):
+            return difference
+        return difference if matching.difference(replace(leaf, dtype=dtype), value, None) else Cast(leaf.dtype, dtype)
 
     def names_of(paths: Iterable[str]) -> Names:
         names = {path: dotted(path) for path in paths}

@@ -51,7 +51,8 @@ def plan_targets(
             sharding = stated if saved_as.is_equivalent_to(stated, len(value.shape)) else saved_as
         if isinstance(value, Wanted) and value.in_host_memory:
             sharding = (sharding or SingleDeviceSharding(jax.local_devices()[0])).with_memory_kind("pinned_host")
-        targets.append(Target(saved[name], sharding, array_type(value)[0] if name in cast else None))
+        dtype = getattr(value, "dtype", array_type(value)[0]) if name in cast else None
+        targets.append(Target(saved[name], sharding, dtype))
     return targets
 
 
@@ -90,10 +91,10 @@ def _as_saved(leaf: Leaf, mesh: Any) -> Sharding | None:
 class Target:
     """Assembles one restored leaf from the parts that are read for it."""
 
-    def __init__(self, leaf: Leaf, sharding: Sharding | None, cast: str | None = None) -> None:
+    def __init__(self, leaf: Leaf, sharding: Sharding | None, cast: Any = None) -> None:
         self.leaf = leaf
         self.dtype = jnp.dtype(leaf.dtype)
-        self._final_dtype = jnp.dtype(cast or leaf.dtype)
+        self._final_dtype = self.dtype if cast is None else jnp.dtype(cast)
         self.sharding = sharding
         self._shards: dict[Any, Any] = {}
         self._devices: dict[Box, list[Any]] = {}
@@ -116,6 +117,11 @@ class Target:
     @property
     def own_bytes(self) -> int:
         return self.shard_bytes * len(self._devices)
+
+    @property
+    def buffer_growth(self) -> int:
+        """How many times the size of what is read a cast holds at once."""
+        return 1 if self._final_dtype == self.dtype else 1 + math.ceil(self._final_dtype.itemsize / self.dtype.itemsize)
 
     @property
     def is_replicated(self) -> bool:
