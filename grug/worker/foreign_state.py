@@ -24,7 +24,9 @@ def open_source(kind: str, url: str, config: LaunchConfig, on_retry: OnRetry) ->
     # Each needs packages that only its own extra installs.
     if kind == "huggingface":
         return importlib.import_module("grug.huggingface.source").open_source(url, config)
-    return importlib.import_module("grug.checkpoint.foreign.opening").open_source(kind, url, config, on_retry)
+    from grug.checkpoint.foreign import opening
+
+    return opening.open_source(kind, url, config, on_retry)
 
 
 def read_foreign(source: ForeignSource, fresh: FreshState, terms: Terms) -> tuple[dict[str, Any], Selection]:

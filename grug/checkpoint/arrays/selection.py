@@ -102,7 +102,8 @@ def select_saved(
         has_width = leaf.kind != "python" and hasattr(value, "dtype")
         if dtype == leaf.dtype or (difference is None and (not has_width or array_type(value) == initial.get(key))):
             return difference
-        return difference if matching.difference(replace(leaf, dtype=dtype), value, None) else Cast(leaf.dtype, dtype)
+        once_cast = replace(leaf, dtype=array_type(value)[0])
+        return difference if matching.difference(once_cast, value, None) else Cast(leaf.dtype, dtype)
 
     def names_of(paths: Iterable[str]) -> Names:
         names = {path: dotted(path) for path in paths}
