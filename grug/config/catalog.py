@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from grug.config.parsing.kinds import Kind, defaults_of, fields_of
+from grug.config.parsing.kinds import Kind, declared, defaults_of, fields_of, values_in
 from grug.config.serialization import plain
 from grug.config.units import ByteSize, Duration
 
@@ -48,7 +48,7 @@ def settings_of(
 def values_of(section: type, instance: Any) -> dict[str, Any]:
     # A parent's default for a whole section wins over the defaults of that section's class.
     if isinstance(instance, section):
-        return {name: getattr(instance, name) for name in fields_of(section)}
+        return values_in(instance)
     return defaults_of(section)
 
 
@@ -61,9 +61,10 @@ def by_section(settings: list[Setting]) -> Iterator[tuple[Setting | None, list[S
 
 def meaning_of(section: type, name: str) -> str:
     """The docstring under a field, in the class or a base. A section without one takes its class's."""
+    attribute = declared(section)[name].name
     for cls in section.__mro__:
-        if dataclasses.is_dataclass(cls) and name in _attribute_docstrings(cls):
-            return _attribute_docstrings(cls)[name]
+        if dataclasses.is_dataclass(cls) and attribute in _attribute_docstrings(cls):
+            return _attribute_docstrings(cls)[attribute]
     kind = fields_of(section)[name]
     text = (kind.cls.__doc__ or "") if kind.form == "section" else ""
     # A dataclass without a docstring is given its signature as one.

@@ -11,13 +11,13 @@ from grug.config.env import settings as env_settings
 from grug.config.env.layers import EnvSetting, Layer
 from grug.config.env.secrets import looks_secret
 from grug.config.parsing.document import Node
-from grug.config.parsing.kinds import defaults_of
+from grug.config.parsing.kinds import Kind, defaults_of
 from grug.config.parsing.overrides import split_overrides
 from grug.config.parsing.reader import Reader, from_python
 from grug.config.parsing.sources import read_documents
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
-from grug.config.serialization import plain
+from grug.config.serialization import by_field_name, plain
 from grug.config.tree import COMMAND_LINE, CONFIG_OBJECT, DEFAULT, Leaf, Tree, leaves, merge, values
 from grug.config.units import ByteSize, Duration
 from grug.errors import ConfigError
@@ -58,10 +58,15 @@ def load_layers(
     reader = Reader(schema)
     problems = reader.problems
 
-    tree, settings = _stored_layers(stored, reader) if stored else _config_layers(sources, reader)
+    layers: list[Tree] = []
+    if stored:
+        tree, settings = _stored_layers(stored, reader)
+    else:
+        tree, settings, layers = _config_layers(sources, reader)
+    typed: Tree = {}
     overridden: list[EnvSetting] = []
     for layer in _command_line_layers(overrides, command, reader):
-        tree = merge(tree, layer)
+        tree, typed = merge(tree, layer), merge(typed, layer)
         overridden += env_settings.settings_of(layer, Layer.COMMAND_LINE, problems)
     tree = reader.complete(tree, reader.root, (), "config")
 
@@ -78,6 +83,7 @@ def load_layers(
     tree = merge(tree | {"env": {}}, merged_env.tree)
     tree = merge(tree, {"run": {"dir": _run_dir(tree["run"])}, "mesh": _default_free_axes_as_one(tree["mesh"])})
     tree = merge(tree, {"cluster": _implied_by_profile(tree["cluster"])})
+    tree = merge(tree, _implied_by_model(tree, [*layers, typed], merged_env.secrets, reader))
 
     resolved = Resolved(
         config=_decode(schema, values(tree), problems),
@@ -105,8 +111,8 @@ def _schema_for(source: Any, schema: Any) -> type[LaunchConfig]:
     return schema
 
 
-def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[EnvSetting]]:
-    """The defaults with the files and objects merged over them, and the variables that each of those sets."""
+def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[EnvSetting], list[Tree]]:
+    """The defaults with the files and objects merged over them, the variables that those set, and each by itself."""
     tree = reader.layer(from_python(defaults_of(reader.schema), DEFAULT))
     if reader.problems:
         raise ConfigError(*reader.problems)
@@ -118,8 +124,9 @@ def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[E
             documents.append(from_python(source, CONFIG_OBJECT, defaults_of(type(source))))
         else:
             documents += read_documents(os.fspath(source), reader.problems)
+    layers = [tree]
     for document in documents:
-        layer = reader.layer(document)
+        layers.append(layer := reader.layer(document))
         tree = merge(tree, layer)
         # Reorder the axes that this document lists to match it. The other axes keep their positions.
         listed = layer.get("mesh", {})
@@ -129,7 +136,7 @@ def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[E
         given = env_settings.settings_of(layer, Layer.CONFIG, reader.problems)
         reader.problems += env_settings.value_problems(given)
         settings += given
-    return tree, settings
+    return tree, settings, layers
 
 
 def _stored_layers(stored: Resolved, reader: Reader) -> tuple[Tree, list[EnvSetting]]:
@@ -190,6 +197,24 @@ def _implied_by_profile(cluster: Tree) -> Tree:
     return unset | {name: Leaf(value, f"{cluster['accelerator'].value} profile") for name, value in found.items()}
 
 
+def _implied_by_model(tree: Tree, layers: list[Tree], secrets: Mapping[str, str], reader: Reader) -> Tree:
+    """The settings that `trainer.model.from` gives. A stored config has them already, and needs no source."""
+    sources = [leaf.value for layer in layers for key, leaf in leaves(layer) if key == "trainer.model.from"]
+    if not sources or sources[-1] is None or tree["run"]["command"].value is not None:
+        return {}
+    # Imported here, because these bring storage with them, and most plans do without.
+    from grug.config.env.clients import client_env
+    from grug.config.model_from import settings_from_model
+
+    env = client_env({**values(tree["env"]), **secrets}, on_node=False)
+    try:
+        return {"trainer": settings_from_model(tree["trainer"], layers, env)}
+    except ConfigError as error:
+        reader.problems += error.problems
+        reader.invalid_sections.add("trainer")
+        return {}
+
+
 def _default_free_axes_as_one(mesh: Tree) -> Tree:
     """Only one axis can be -1. If the user chose one, an axis that is -1 by default becomes 1."""
     free = [axis for axis, leaf in mesh.items() if leaf.value == -1]
@@ -204,7 +229,7 @@ def _decode(schema: type[LaunchConfig], data: dict[str, Any], problems: list[str
     draccus.decode.register(Duration, lambda value, path: Duration(value))
     draccus.decode.register(ByteSize, lambda value, path: ByteSize(value))
     try:
-        return draccus.decode(schema, data)
+        return draccus.decode(schema, by_field_name(data, Kind("section", schema)))
     except Exception as error:
         # draccus wraps an error from a user's __post_init__ in its own errors. Report the original.
         cause: BaseException = error

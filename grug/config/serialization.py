@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from grug.config.parsing.kinds import Kind, fields_of
+from grug.config.parsing.kinds import Kind, as_arguments, fields_of, values_in
 from grug.config.schema import LaunchConfig
 from grug.config.units import Duration
 
@@ -12,7 +12,7 @@ from grug.config.units import Duration
 def plain(value: Any) -> Any:
     """A config, or any part of one, as JSON data."""
     if dataclasses.is_dataclass(value):
-        return {item.name: plain(getattr(value, item.name)) for item in dataclasses.fields(value) if item.init}
+        return plain(values_in(value))
     if isinstance(value, Mapping):
         return {name: plain(child) for name, child in value.items()}
     if isinstance(value, list | tuple):
@@ -28,14 +28,25 @@ def from_plain(data: Any, kind: Kind) -> Any:
         return data
     if kind.form == "section":
         kinds = fields_of(kind.cls)
-        return kind.cls(
-            **{name: from_plain(child, kinds[name]) for name, child in data.items() if _fits(child, kinds.get(name))}
-        )
+        known = {name: from_plain(child, kinds[name]) for name, child in data.items() if _fits(child, kinds.get(name))}
+        return kind.cls(**as_arguments(kind.cls, known))
     if kind.form == "mapping":
         return {name: from_plain(child, kind.item) for name, child in data.items()}
     if kind.form == "list":
         return kind.cls(from_plain(child, kind.item) for child in data)
     return Duration.parse(data) if kind.cls is Duration and isinstance(data, str) else kind.cls(data)
+
+
+def by_field_name(data: Any, kind: Kind) -> Any:
+    """Checked data with each section's keys replaced by the names of their fields."""
+    if data is None or kind.form not in ("section", "mapping", "list"):
+        return data
+    if kind.form == "list":
+        return [by_field_name(child, kind.item) for child in data]
+    if kind.form == "mapping":
+        return {name: by_field_name(child, kind.item) for name, child in data.items()}
+    kinds = fields_of(kind.cls)
+    return as_arguments(kind.cls, {name: by_field_name(child, kinds[name]) for name, child in data.items()})
 
 
 def unknown_settings(data: Mapping[str, Any], section: type) -> dict[str, Any]:
@@ -60,5 +71,5 @@ def with_section(config: LaunchConfig, name: str, data: Mapping[str, Any]) -> La
     cls: type = type(section)
     kinds = fields_of(cls)
     values = {key: from_plain(value, kinds[key]) for key, value in data.items() if key in kinds}
-    changes: dict[str, Any] = {name: dataclasses.replace(section, **values)}
+    changes: dict[str, Any] = {name: dataclasses.replace(section, **as_arguments(cls, values))}
     return dataclasses.replace(config, **changes)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
-from grug.config.sections.bounds import Bounds
+from grug.config.sections.bounds import KEY, Bounds
 from grug.config.units import ByteSize, Duration
 from grug.errors import ConfigError
 
@@ -58,6 +58,23 @@ def kind_of(hint: Any) -> Kind:
 
 
 @functools.cache
+def declared(section: type) -> Mapping[str, dataclasses.Field[Any]]:
+    """The field of each setting in a dataclass, by its key. That is the field's name, unless Python reserves it."""
+    return {field.metadata.get(KEY, field.name): field for field in dataclasses.fields(section) if field.init}
+
+
+def values_in(instance: Any) -> dict[str, Any]:
+    """The value of each setting in a section, by its key."""
+    section: type = type(instance)
+    return {key: getattr(instance, field.name) for key, field in declared(section).items()}
+
+
+def as_arguments(section: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Values by their keys, as the keyword arguments of the dataclass."""
+    return {declared(section)[key].name: value for key, value in values.items()}
+
+
+@functools.cache
 def fields_of(section: type) -> Mapping[str, Kind]:
     """The kind of each setting in a dataclass."""
     try:
@@ -65,10 +82,9 @@ def fields_of(section: type) -> Mapping[str, Kind]:
     except NameError as error:
         raise ConfigError(f"{section.__qualname__}: {error}. Define its sections at the top of a module.") from None
     kinds = {}
-    for field in dataclasses.fields(section):
+    for key, field in declared(section).items():
         try:
-            if field.init:
-                kinds[field.name] = kind_of(hints[field.name])
+            kinds[key] = kind_of(hints[field.name])
         except TypeError:
             raise ConfigError(
                 f"{section.__qualname__}.{field.name}: a setting cannot have the type {hints[field.name]}. Use int, "
@@ -81,11 +97,11 @@ def fields_of(section: type) -> Mapping[str, Kind]:
 def defaults_of(section: type) -> dict[str, Any]:
     """The default of each field that has one."""
     defaults = {}
-    for field in dataclasses.fields(section):
-        if field.init and field.default is not dataclasses.MISSING:
-            defaults[field.name] = field.default
-        elif field.init and field.default_factory is not dataclasses.MISSING:
-            defaults[field.name] = field.default_factory()
+    for key, field in declared(section).items():
+        if field.default is not dataclasses.MISSING:
+            defaults[key] = field.default
+        elif field.default_factory is not dataclasses.MISSING:
+            defaults[key] = field.default_factory()
     return defaults
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from grug.config.env.secrets import looks_secret
 from grug.config.nearest import nearest
 from grug.config.parsing.document import MAX_DEPTH, Node, parse
-from grug.config.parsing.kinds import Kind, defaults_of, fields_of, keys_of
+from grug.config.parsing.kinds import Kind, defaults_of, fields_of, keys_of, values_in
 from grug.config.parsing.scalars import read_free_form, read_scalar
 from grug.config.tree import DEFAULT, NOT_UNICODE, Leaf, Tree, is_unicode, values
 from grug.errors import ConfigError
@@ -24,11 +24,11 @@ def from_python(value: Any, origin: str, default: Any = None, depth: int = 0) ->
         raise ConfigError(f"{origin}: is nested more than {MAX_DEPTH} levels deep, the limit for a config.")
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         if dataclasses.is_dataclass(default):
-            default = _fields(default)
+            default = values_in(default)
         defaults = default if isinstance(default, dict) else {}
         children = {
             name: from_python(child, origin, defaults.get(name), depth + 1)
-            for name, child in _fields(value).items()
+            for name, child in values_in(value).items()
             if name not in defaults or dataclasses.is_dataclass(child) or not _same(child, defaults[name])
         }
         return Node(children, origin)
@@ -37,10 +37,6 @@ def from_python(value: Any, origin: str, default: Any = None, depth: int = 0) ->
     if isinstance(value, list | tuple):
         return Node([from_python(child, origin, None, depth + 1) for child in value], origin)
     return Node(os.fspath(value) if isinstance(value, os.PathLike) else value, origin)
-
-
-def _fields(instance: Any) -> dict[str, Any]:
-    return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance) if field.init}
 
 
 def _same(value: Any, default: Any) -> bool:

@@ -1,9 +1,12 @@
-"""Limits on a setting's value, attached to its type with `Annotated`."""
+"""Limits on a setting's value, attached to its type with `Annotated`, and other notes on a field."""
 
 from dataclasses import dataclass
 from typing import Annotated
 
 from grug.config.units import Duration
+
+# In a field's metadata, the key of a setting whose name Python reserves.
+KEY = "grug.key"
 
 
 @dataclass(frozen=True)

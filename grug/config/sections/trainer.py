@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from grug.config.nearest import divisors, either
-from grug.config.sections.bounds import Bounds, Count, Positive
+from grug.config.sections.bounds import KEY, Bounds, Count, Positive
 
 DATA_AXIS = "data"
 EXPERT_AXIS = "expert"
@@ -65,6 +65,9 @@ class ModelConfig:
     """Keep only each layer's input, and compute the layer again in the backward pass."""
     dropless_dispatch: Literal["auto", "ragged", "rounds"] = "auto"
     """How tokens travel when `capacity_factor` is null. `auto` is `ragged` where the hardware has it."""
+    # Keyword-only, so that the fields of a user's subclass keep their positions.
+    from_: str | None = field(default=None, kw_only=True, metadata={KEY: "from"})
+    """A Hugging Face folder, URL or name, whose config.json gives the architecture. In Python it is `from_`."""
 
 
 @dataclass(frozen=True)
