@@ -1,5 +1,6 @@
 """Checks that need this machine, made before anything is created."""
 
+import os
 from dataclasses import replace
 
 from grug.config.resolved import Resolved
@@ -8,7 +9,7 @@ from grug.errors import ConfigError
 from grug.hostmem.forecast import forecast
 from grug.hostmem.process import node_memory
 from grug.huggingface.locating import is_remote
-from grug.rundir.stored_config import in_directory
+from grug.rundir.stored_config import in_directory, storage_env
 from grug.storage import open_store
 
 
@@ -28,9 +29,7 @@ def ready_to_run(resolved: Resolved) -> Resolved:
                 "On Slurm, run it inside an allocation or use `grug submit --slurm`."
             )
         if config.run.command is None:
-            from grug.train import corpus
-
-            corpus.check(config.trainer.data)
+            check_data(resolved)
     if problem := forecast(config, resolved.mesh, node_memory() if cluster.on_this_machine else None).problem:
         raise ConfigError(problem)
     if config.run.init_from is not None and not is_remote(config.run.init_from):
@@ -40,3 +39,24 @@ def ready_to_run(resolved: Resolved) -> Resolved:
         recovery = replace(recovery_of(config), compile_cache=open_store(cache).url)
         resolved = replace(resolved, config=replace(resolved.config, recovery=recovery))
     return in_directory(resolved, open_store(str(config.run.dir)).url)
+
+
+def check_data(resolved: Resolved) -> None:
+    """Raises ConfigError for paths that match nothing. It reads none of the corpus."""
+    from grug.train.sources import find_sources
+    from grug.train.tokenizer_files import TokenizerFiles, is_path
+
+    data = resolved.config.trainer.data
+    find_sources(data.paths)
+    if is_path(data.tokenizer):
+        TokenizerFiles(resolved.config, storage_env(resolved)).current(whole=False)
+
+
+def hand_over_tokenizer(resolved: Resolved) -> None:
+    """Copies a tokenizer that is a file here into the run directory, for a cluster that may not see this disk."""
+    from grug.train.tokenizer_files import TokenizerFiles
+
+    config = resolved.config
+    if config.run.command is None and os.path.isabs(name := config.trainer.data.tokenizer) and os.path.exists(name):
+        files = TokenizerFiles(config, storage_env(resolved, on_node=False))
+        files.keep(files.current(whole=True))

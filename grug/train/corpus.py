@@ -11,16 +11,16 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
+
+import numpy as np
 
 from grug.config.sections.trainer import DataConfig
 from grug.errors import ConfigError
 from grug.train.documents import read_documents
 from grug.train.sources import Source, find_sources
-from grug.train.tokenizer import Tokenizer, load_tokenizer, read_definition
-
-if TYPE_CHECKING:
-    import numpy as np
+from grug.train.tokenizer import Tokenizer, load_tokenizer
+from grug.train.tokenizer_files import Files
 
 # Raise this whenever the same files and tokenizer would give different tokens.
 CACHE_FORMAT = 1
@@ -45,24 +45,15 @@ class Corpus:
             crc = zlib.crc32(os.pread(self._file.fileno(), _SAMPLE_BYTES, start), crc)
         return f"{self.tokens:,} tokens with the checksum {crc:08x}"
 
-    def read(self, start: int, count: int) -> "np.ndarray":
-        # The launcher imports this module for `check`, and starts faster without numpy.
-        import numpy as np
-
+    def read(self, start: int, count: int) -> np.ndarray:
         data = os.pread(self._file.fileno(), count * self._width, start * self._width)
         return np.frombuffer(data, self._typecode).astype(np.int32)
 
 
-def check(data: DataConfig) -> None:
-    """Raises ConfigError for paths that match nothing. It reads none of the corpus."""
-    find_sources(data.paths)
-    read_definition(data.tokenizer)
-
-
 @contextmanager
-def open_corpus(data: DataConfig, vocab: int) -> Iterator[Corpus]:
+def open_corpus(data: DataConfig, vocab: int, tokenizer_files: Files | None = None) -> Iterator[Corpus]:
     sources = find_sources(data.paths)
-    tokenizer = load_tokenizer(data.tokenizer)
+    tokenizer = load_tokenizer(data.tokenizer, tokenizer_files)
     if tokenizer.size > vocab:
         raise ConfigError(
             f"trainer.data.tokenizer={data.tokenizer} has {tokenizer.size} tokens, more than "

@@ -1,6 +1,7 @@
 """The built-in trainer. It drives the run only through the interface that `grug.Worker` gives to any trainer."""
 
 import math
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from grug.train.batches import Batches
 from grug.train.corpus import open_corpus
 from grug.train.program_cache import compiled_step
 from grug.train.step import Training
+from grug.train.tokenizer_files import TokenizerFiles
 
 if TYPE_CHECKING:
     from grug.worker.worker import Worker
@@ -19,10 +21,14 @@ def train(worker: "Worker", source: str | None = None) -> None:
     config = worker.config
     data = config.trainer.data
     training = Training(config, worker.mesh)
+    tokenizer, is_first = TokenizerFiles(config, os.environ), worker.rank == 0
+    files = tokenizer.current(whole=is_first)
     with (
-        open_corpus(data, config.trainer.model.vocab) as corpus,
+        open_corpus(data, config.trainer.model.vocab, files) as corpus,
         Batches(corpus, data, config.run.seed, training.batch_sharding) as batches,
     ):
+        if is_first:
+            tokenizer.keep(files)
         _warn_if_corpus_changed(worker, corpus.fingerprint())
         state = worker.restore_or_init(training.init_state, like=training.abstract_inputs()[0])
         train_step = None

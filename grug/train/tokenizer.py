@@ -8,14 +8,12 @@ from typing import Any, Protocol
 
 from grug.config.sections.trainer import BYTE_TOKENIZER, BYTE_VOCAB
 from grug.errors import ConfigError
-from grug.train.sources import filesystem_of, reading
+from grug.pretrained.base import END_TOKENS, TOKENIZER
+from grug.train.tokenizer_files import KEY, Files, read_files
 
-KEY = "trainer.data.tokenizer"
 # A tokenizer takes hundreds of bytes of memory for each character that it is given.
 PIECE_CHARACTERS = 2**14
 BATCH_CHARACTERS = 2**18
-# tokenizer.json does not say which token ends a document. These are the names in common use.
-END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 BLANK_LINE = "\n\n"
 UP_TO_LAST_WORD = re.compile(r".*\S(?= \S)", re.DOTALL)
 
@@ -79,7 +77,8 @@ class HuggingFaceTokenizer:
             yield self._separator if piece is None else encoding.ids
 
 
-def load_tokenizer(name: str) -> Tokenizer:
+def load_tokenizer(name: str, files: Files | None = None) -> Tokenizer:
+    """`files` are those of `name`, if they have been read."""
     if name == BYTE_TOKENIZER:
         return ByteTokenizer()
     try:
@@ -88,30 +87,15 @@ def load_tokenizer(name: str) -> Tokenizer:
         raise ConfigError(
             f"{KEY}={name} needs the tokenizers package. Run: pip install 'grug-launch[tokenizers]'"
         ) from None
-    definition = read_definition(name)
+    files = files or read_files(name, os.environ, whole=False)
     try:
-        if definition is None:
-            return HuggingFaceTokenizer(tokenizers.Tokenizer.from_pretrained(name))
-        return HuggingFaceTokenizer(tokenizers.Tokenizer.from_buffer(definition))
+        return HuggingFaceTokenizer(tokenizers.Tokenizer.from_str(files[TOKENIZER]))
     except Exception as error:  # The library raises nothing more specific.
         cause = " ".join(str(error).split())
         raise ConfigError(
             f"{KEY}: cannot load {name} ({cause}). "
             f"Give {BYTE_TOKENIZER}, the path of a tokenizer.json, or a name on the Hugging Face Hub."
         ) from None
-
-
-def read_definition(name: str) -> bytes | None:
-    """The tokenizer.json that `name` points to, or None if it is not a path."""
-    is_path = name.endswith(".json") or name.startswith(("/", ".", "~")) or "://" in name or os.path.exists(name)
-    if name == BYTE_TOKENIZER or not is_path:
-        return None
-    filesystem, path = filesystem_of(name, KEY)
-    with reading(name, KEY):
-        if filesystem.isdir(path):
-            name, path = f"{name.rstrip('/')}/tokenizer.json", f"{path}/tokenizer.json"
-    with reading(name, KEY), filesystem.open(path, "rb") as file:
-        return bytes(file.read())
 
 
 def _pieces(documents: Iterable[Iterable[str]]) -> Iterator[str | None]:

@@ -14,10 +14,13 @@ import tokenizers
 import zstandard
 from support.harness import ROOT
 
-from grug.config.sections.trainer import DataConfig
+from grug.config.loading import load
+from grug.config.schema import LaunchConfig
+from grug.config.sections.trainer import DataConfig, TrainerConfig
 from grug.errors import ConfigError
+from grug.launcher.preflight import check_data
 from grug.train import documents
-from grug.train.corpus import check, open_corpus
+from grug.train.corpus import open_corpus
 
 COMPRESS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstandard.compress}
 PROSE = "In the beginning was the naïve word,  and the word was 言葉.\n"
@@ -38,6 +41,10 @@ def write(path, content):
 def tokens(*paths, vocab=1000, sequence=2, **settings):
     with open_corpus(DataConfig(paths, sequence=sequence, **settings), vocab) as corpus:
         return corpus.read(0, corpus.tokens).tolist()
+
+
+def check(data):
+    check_data(load(LaunchConfig(trainer=TrainerConfig(data=data)), shell={}))
 
 
 def text(*paths, **settings):
@@ -91,9 +98,9 @@ def test_check_names_every_path_that_matches_nothing():
 
 @pytest.mark.slow
 def test_check_imports_neither_jax_nor_numpy():
-    command = [sys.executable, ROOT / "tests/programs/modules_imported_by.py", "grug.train.corpus"]
+    command = [sys.executable, ROOT / "tests/programs/modules_imported_by.py", "grug.train.tokenizer_files"]
     imported = set(subprocess.check_output(command, text=True).split())
-    assert "grug.train.corpus" in imported and not {"jax", "numpy"} & imported
+    assert "grug.train.sources" in imported and not {"jax", "numpy"} & imported
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,27 @@
+"""A run of the built-in trainer with one checkpoint, made within the test's own process."""
+
+import jax
+import numpy as np
+
+from grug.checkpoint import manager
+from grug.checkpoint.arrays.writer import Writer
+from grug.checkpoint.catalog import Checkpoint
+from grug.rundir.stored_config import open_directory
+from grug.train.step import Training
+
+
+def save_run(resolved, mesh, step=1, router_bias=0.0, scale=1.0):
+    """Adds a launch and its checkpoint to `run.dir`, without the optimizer. Returns the weights, which are random."""
+    directory, random = open_directory(resolved), np.random.default_rng(step)
+    run_id, launch = directory.establish("saved"), max(directory.numbers("launches"), default=0) + 1
+    directory.write_launch(launch, {"resolved": resolved.to_json(), "cwd": "/"})
+    like = Training(resolved.config, mesh).abstract_inputs()[0]._replace(optimizer=None)
+    params = {name: scale * (random.random(each.shape, np.float32) - 0.5) for name, each in like.params.items()}
+    state = like._replace(params=params, router_bias=np.full(like.router_bias.shape, router_bias, np.float32))
+    state = jax.tree.map(lambda value, each: jax.device_put(value, each.sharding), state, like)
+    checkpoint, receipts = Checkpoint(step, launch, run_id, launch=launch), []
+    writer = Writer(directory.store, rank=0, world_size=1, staging_bytes=1 << 28)
+    writer.save(checkpoint.key, state, extra=None, on_done=receipts.append)
+    writer.wait()
+    manager.commit(directory, checkpoint, world_size=1, size=receipts[0].bytes)
+    return params
