@@ -10,6 +10,7 @@ import pytest
 from support.counting import allow, contents, counted_to, filled, kept
 from support.harness import ALONE, LOCAL, eventually
 from support.proxy import Proxy
+from support.stored import unpack
 
 from grug.storage import open_store
 
@@ -150,3 +151,11 @@ def test_a_run_on_a_full_disk_shows_the_truth_and_can_be_stopped(cli, counter, s
             assert "the run failed as it stopped" in stop.finish(1)
             assert "No space left on device" in run.finish(1)
         assert cli.status()["state"] == ("stopped" if force else "failed")
+
+
+def test_a_checkpoint_is_deleted_from_a_full_disk(cli, small_disk):
+    unpack(small_disk)
+    cli.run_dir = str(small_disk / "run")
+    with filled(small_disk):
+        cli("checkpoints", cli.run_dir, "--delete", 4)
+    assert cli.saved_steps() == [6, 7]
