@@ -17,7 +17,8 @@ from grug.worker.leaks import call_watched
 class FreshState:
     """Holds the arrays until `keep_only`, so that memory never has two states. All ranks make it together."""
 
-    def __init__(self, init_state: Callable[[], Any], topic: str) -> None:
+    def __init__(self, init_state: Callable[[], Any], topic: str, release_freed_memory: Callable[[], None]) -> None:
+        self._release_freed_memory = release_freed_memory
         state, leaks = call_watched(init_state)
         self.like, self.aliases, self.traceable = describe_values(state), find_aliases(state), not leaks
         # An array that is still being computed would hold its memory after it is dropped.
@@ -28,3 +29,4 @@ class FreshState:
         self.arrays = {path: self.arrays[path] for path in paths}
         # A model may be in a reference cycle, and must be gone before the restored one takes its memory.
         gc.collect()
+        self._release_freed_memory()

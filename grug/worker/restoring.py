@@ -231,7 +231,7 @@ class _Restorer:
         return fresh
 
     def _call(self) -> FreshState:
-        fresh = FreshState(self._init_state, f"fresh/{self._offers}")
+        fresh = FreshState(self._init_state, f"fresh/{self._offers}", self._link.release_freed_memory)
         if self._given is not None:
             require_alike(self._given, fresh.like)
         return fresh
