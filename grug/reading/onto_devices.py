@@ -54,7 +54,11 @@ def read(store: Store, key: str, manifest: Manifest, like: Any, subtree: str | N
 
 
 def _describe(like: Any) -> FlatTree:
-    return describe_given(like, jax.sharding.get_mesh())
+    try:
+        mesh = jax.sharding.get_mesh()
+    except ValueError:
+        raise ConfigError("grug.restore(like=) cannot be traced. Call it outside jit.") from None
+    return describe_given(like, mesh)
 
 
 def _spans_all_processes(sharding: Any) -> bool:

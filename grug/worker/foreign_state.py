@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from grug.checkpoint.arrays import transfer
+from grug.checkpoint.arrays.dotted import names_of
 from grug.checkpoint.arrays.leaves import array_type, type_text
 from grug.checkpoint.arrays.selection import Cast, Selection, Terms, is_floating, select
 from grug.checkpoint.arrays.targets import on_single_devices, weakened
@@ -34,7 +35,7 @@ def read_foreign(source: ForeignSource, fresh: FreshState, terms: Terms) -> tupl
     stored, leaves = source.arrays(), {path: _describe(leaf) for path, leaf in fresh.arrays.items()}
     selection = select(
         source.place,
-        fresh.like,
+        names_of(leaves),
         {name: name for name in stored},
         lambda path, name: leaves[path].compare(stored[name]),
         replace(terms, subtrees=terms.subtrees or source.subtrees),

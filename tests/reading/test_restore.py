@@ -140,7 +140,7 @@ def test_a_checkpoint_that_is_deleted_during_the_read_is_not_called_damaged(tmp_
         ({"like": "params"}, "like= is a str with no arrays"),
         ({"like": 3}, "For a step, write step=3."),
         ({"like": {"half": jnp.ones(2)}}, "within subtree=.\n  moments (7 arrays): only in the checkpoint"),
-        ({"like": jnp.ones(3), "subtree": "half"}, "saved as bfloat16[2], now float32[3]"),
+        ({"like": jnp.ones(3), "subtree": "half"}, "half: saved as bfloat16[2], now float32[3]"),
         ({"like": jnp.ones(2, int), "subtree": "half"}, "Only floating types are cast"),
     ],
 )
@@ -148,6 +148,11 @@ def test_wrong_arguments_are_explained(tmp_path, key, options, message):
     with pytest.raises(grug.ConfigError) as error:
         grug.restore(**{"path": tmp_path, **options})
     assert message in str(error.value)
+
+
+def test_a_restore_under_jit_is_refused(tmp_path, key):
+    with pytest.raises(grug.ConfigError, match="Call it outside jit"):
+        jax.jit(lambda like: grug.restore(tmp_path, like, subtree="half"))(jnp.ones(2))
 
 
 def test_a_run_in_format_1_is_read(tmp_path):

@@ -38,6 +38,11 @@ def dotted_name(leaf: Leaf) -> str:
     return dotted(leaf.path)
 
 
+def names_of(paths: Iterable[str], root: str | None = None) -> dict[str, str]:
+    """The name of each path. With `root`, the paths start at that subtree."""
+    return {path: ".".join(map(str, [root, *keys_of(path)])) if root else dotted(path) for path in paths}
+
+
 def is_within(name: str, subtree: str) -> bool:
     return name == subtree or name.startswith(f"{subtree}.")
 

@@ -16,8 +16,8 @@ from grug.errors import ConfigError
 _PROBLEMS_SHOWN = 20
 
 UNDO = (
-    "Undo the change to the model, or use a new run.dir, which run.init_from and run.init_only can start from the part "
-    "that fits."
+    "Undo the change to the model, or use a new run.dir. A new run can start from the part that fits, with "
+    "run.init_from and run.init_only."
 )
 ADD_OR_DROP = 'To add or drop leaves, pass missing="init" to worker.restore_or_init().'
 

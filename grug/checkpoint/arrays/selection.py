@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 
 from grug.checkpoint.arrays import matching
-from grug.checkpoint.arrays.dotted import dotted, is_within, relative_to, suggest_subtree, summarise
+from grug.checkpoint.arrays.dotted import is_within, names_of, suggest_subtree, summarise
 from grug.checkpoint.arrays.leaves import FlatTree, array_type
 from grug.checkpoint.arrays.manifest import Aliases, Manifest
 from grug.checkpoint.arrays.pairing import Names, Pairing, pair
@@ -55,9 +55,8 @@ class Selection:
 Compare = Callable[[str, str], str | Cast | None]
 
 
-def select(place: str, like: FlatTree, stored: Names, compare: Compare, terms: Terms, aliases: Aliases) -> Selection:
+def select(place: str, state: Names, stored: Names, compare: Compare, terms: Terms, aliases: Aliases) -> Selection:
     """Raises ConfigError for any difference that the terms do not allow."""
-    state = {path: dotted(path) for path in like.arrays}
     pairing = pair(state, stored, terms.subtrees, aliases)
     if problems := list(_empty_subtrees(place, state, stored, pairing, terms.subtrees)):
         raise ConfigError(*problems)
@@ -105,16 +104,15 @@ def select_saved(
         once_cast = replace(leaf, dtype=array_type(value)[0])
         return difference if matching.difference(once_cast, value, None) else Cast(leaf.dtype, dtype)
 
-    def names_of(paths: Iterable[str]) -> Names:
-        names = {path: dotted(path) for path in paths}
-        return names if root is None else relative_to(root, names)
+    def stored_names(paths: Iterable[str]) -> Names:
+        return {path: name for path, name in names_of(paths).items() if root is None or is_within(name, root)}
 
-    selection = select(place, like, names_of(saved), compare, terms, aliases)
+    selection = select(place, names_of(wanted, root), stored_names(saved), compare, terms, aliases)
     leaves = tuple(replace(saved[key], path=path) for path, key in selection.taken.items())
     # The files for other readers matter only to a checkpoint that is used whole.
     narrowed = replace(manifest, leaves=leaves, files=manifest.files if len(leaves) >= len(saved) else {})
     if (resume := manifest.resume) is not None:
-        others = pair({path: dotted(path) for path in like.others}, names_of(resume.others), terms.subtrees)
+        others = pair(names_of(like.others, root), stored_names(resume.others), terms.subtrees)
         resume = replace(
             resume,
             initial_types=_renamed(resume.initial_types, selection.taken),
