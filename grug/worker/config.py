@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from grug.config.parsing.kinds import fields_of
+from grug.config.parsing.kinds import as_arguments, values_in
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
 
@@ -55,8 +55,8 @@ def _with_extra_fields(section: Any, extra: Any) -> Any:
     if not extra:
         return section
     base: type = type(section)
-    known = {name: _with_extra_fields(getattr(section, name), extra.get(name, {})) for name in fields_of(base)}
+    known = {name: _with_extra_fields(value, extra.get(name, {})) for name, value in values_in(section).items()}
     added = {name: _with_attribute_access(child) for name, child in extra.items() if name not in known}
     fields = [(name, Any, dataclasses.field(default=None)) for name in added]
     cls = dataclasses.make_dataclass(base.__name__, fields, bases=(base,), frozen=True)
-    return cls(**known, **added)
+    return cls(**as_arguments(base, known), **added)

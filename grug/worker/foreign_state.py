@@ -1,6 +1,5 @@
 """Starts a state from a checkpoint that another library wrote. Each leaf becomes what `init_state` has there."""
 
-import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,7 +23,9 @@ from grug.worker.fresh_state import FreshState
 def open_source(kind: str, url: str, config: LaunchConfig, on_retry: OnRetry) -> ForeignSource:
     # Each needs packages that only its own extra installs.
     if kind == "huggingface":
-        return importlib.import_module("grug.huggingface.source").open_source(url, config)
+        from grug.huggingface import source
+
+        return source.open_source(url, config, on_retry)
     from grug.checkpoint.foreign import opening
 
     return opening.open_source(kind, url, config, on_retry)

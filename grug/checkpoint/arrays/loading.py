@@ -1,7 +1,7 @@
 """Read boxes of stored arrays into host buffers, checking every byte. No JAX here."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -43,8 +43,18 @@ class Loader:
             raise damaged(self._store, self._key, name, "fails its checksum")
         return data
 
-    def read_chunk(self, leaf: Leaf, chunk: Box, buffers: Mapping[Box, np.ndarray], shared: bool) -> None:
-        """Fill the part of each buffer that the chunk covers. Other processes read a `shared` chunk too."""
+    def read_chunk(
+        self,
+        leaf: Leaf,
+        chunk: Box,
+        buffers: Mapping[Box, np.ndarray],
+        shared: bool,
+        on_run: Callable[[Box, np.ndarray], None] | None = None,
+    ) -> None:
+        """Fill the part of each buffer that the chunk covers. Other processes read a `shared` chunk too.
+
+        `on_run` sees each part as it is read, before the chunk's checksum is known, and again after a retry.
+        """
         name, dtype = leaf.chunk_file(chunk), dtype_of(leaf)
         expected_size = chunk.size * dtype.itemsize + CHECKSUM_BYTES
         touched = {box: buffer for box, buffer in buffers.items() if box.overlap(chunk)}
@@ -67,6 +77,8 @@ class Loader:
                 crc = checksum(as_bytes(data), crc)
                 if in_place is None:
                     _scatter(data, run, touched)
+                if on_run is not None:
+                    on_run(run, data)
             trailer = bytearray(CHECKSUM_BYTES)
             fill(source, memoryview(trailer))
             if int.from_bytes(trailer, "little") != crc:
