@@ -18,31 +18,45 @@ _FOR_NEW_RUNS = ("init_from", "init_only", "init_step")
 
 
 def find_source(resolved: Resolved, warn: Callable[[str], None] = lambda text: None) -> InitSource | None:
-    url = resolved.config.run.init_from
-    if url is None:
+    run = resolved.config.run
+    if run.init_from is None:
         return None
+    source, step = _locate(run.init_from, resolved)
+    # From another grug run, step 0 is the usual way to take its whole state into a new one.
+    is_moved = source.format != "grug" and not run.init_only
+    if step is not None and step != run.init_step and (run.init_step or is_moved):
+        warn(
+            f"run.init_from holds the state after step {step}, and this run goes on from step {run.init_step}. "
+            f"To count on from there, set run.init_step={step}."
+        )
+    return source
+
+
+def _locate(url: str, resolved: Resolved) -> tuple[InitSource, int | None]:
+    """The source, and the steps that it has behind it if it says."""
     if not huggingface.is_remote(url):
-        env = storage_env(resolved)
-        run_dir, name = manager.split_path(url)
-        if name is not None or open_store(run_dir, env).exists("run.json"):
+        store = open_store(url, storage_env(resolved))
+        if manager.split_path(url)[1] is not None or store.exists("run.json"):
             return _in_run(url, resolved)
-        if found := layouts.locate(open_store(url, env)):
-            return InitSource(found[1], None, found[0])
-    if place := huggingface.locate(url, resolved):
-        return InitSource(place, None, "huggingface")
+        workers_here = resolved.config.cluster.on_this_machine and resolved.config.run.command is None
+        if found := layouts.locate(store, workers_here=workers_here):
+            kind, place = found
+            return InitSource(place, None, kind), layouts.step_of(store, place)
+    if model := huggingface.locate(url, resolved):
+        return InitSource(model, None, "huggingface"), None
     raise ConfigError(
         f"run.init_from={url} is no checkpoint. Give a run directory or one of its checkpoints, a folder that Orbax or "
         "Levanter wrote, or a Hugging Face model."
     )
 
 
-def _in_run(url: str, resolved: Resolved) -> InitSource:
+def _in_run(url: str, resolved: Resolved) -> tuple[InitSource, int]:
     try:
         directory, checkpoint = manager.open_checkpoint(url, env=storage_env(resolved))
     except ConfigError as error:
-        raise ConfigError(f"run.init_from={url} is no checkpoint of a run: {error}") from None
+        raise ConfigError(f"run.init_from is no checkpoint of a run: {error}") from None
     require_same_model(directory, checkpoint, resolved, "Undo them, or unset run.init_from.")
-    return InitSource(directory.url, checkpoint.key)
+    return InitSource(directory.url, checkpoint.key), checkpoint.step
 
 
 def ignored_settings(resolved: Resolved, typed: Set[str]) -> str | None:

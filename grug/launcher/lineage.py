@@ -12,7 +12,15 @@ from grug.rundir.stored_config import stored_config
 # These change how the weights are trained or computed with, and not what they mean.
 _FREE_TO_CHANGE = frozenset(
     f"trainer.model.{name}"
-    for name in ("capacity_factor", "balance_loss", "router_bias_rate", "compute_dtype", "remat", "dropless_dispatch")
+    for name in (
+        "from",
+        "capacity_factor",
+        "balance_loss",
+        "router_bias_rate",
+        "compute_dtype",
+        "remat",
+        "dropless_dispatch",
+    )
 )
 
 

@@ -17,7 +17,7 @@ from grug.backends.slurm.records import LOG, SCRIPT, SLURM, SlurmJob, refuse_if_
 from grug.config.resolved import Resolved
 from grug.controller.bad_nodes import Standing
 from grug.errors import ConfigError, LaunchError, StorageError
-from grug.launcher import inheritance
+from grug.launcher import inheritance, preflight
 from grug.launcher.metrics import require_packages
 from grug.launcher.output import print_unless_stalled
 from grug.report.status import LIVE_STATES, read_status
@@ -55,6 +55,7 @@ def submit_batch_job(resolved: Resolved, directory: RunDirectory, *, is_successo
         options = script.job_options(resolved, excluded)
         with _job_folder(directory, number) as folder, _held_job(payload, options, folder) as job_id:
             directory.establish(resolved.config.run.name)
+            preflight.hand_over_tokenizer(resolved)
             submission = {
                 **{"address": SLURM, "id": job_id, "folder": str(folder), "time": time.time(), "excluded": excluded},
                 "after_launch": directory.newest_owner(),

@@ -54,6 +54,8 @@ def submit(config: Resolved | LaunchConfig, *, address: str) -> Submission:
     with tempfile.TemporaryDirectory(prefix="grug-") as scratch:
         runtime_env = packaging.runtime_env(resolved.config, Path(scratch))
         run_id = _claim(directory, resolved.config.run.name)
+        if run_id is not None:
+            preflight.hand_over_tokenizer(resolved)
         after_launch = directory.newest_owner()
         package, variables = JobPayload(resolved, origin, run_id).pack(Path(scratch), Path(entrypoint.__file__))
         runtime_env["py_modules"].append(package)

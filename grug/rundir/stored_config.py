@@ -1,17 +1,13 @@
 """Between a config and its run directory: the config that a directory holds, and the directory that a config names."""
 
-import os
-import re
 from dataclasses import replace
 from typing import Any
 
+from grug.config.env.clients import client_env
 from grug.config.resolved import Resolved
 from grug.errors import ConfigError
 from grug.rundir.directory import RunDirectory
 from grug.storage import open_store
-
-_CLIENT_SETTING = re.compile("AWS_|GOOGLE_|GCSFS_|STORAGE_EMULATOR_")
-_ROUTE_SETTING = re.compile("(https?|all|no)_proxy$", re.IGNORECASE)
 
 
 def stored_launch(directory: RunDirectory, number: int | None = None) -> dict[str, Any]:
@@ -32,14 +28,8 @@ def in_directory(resolved: Resolved, url: str) -> Resolved:
 
 
 def storage_env(resolved: Resolved, *, on_node: bool = True) -> dict[str, str]:
-    """This process's environment, with what the config gives the workers to reach storage: grug uses it too.
-
-    The config's proxies are those of the run's nodes, so a process that may be elsewhere keeps its own.
-    """
-    given = {**resolved.config.env, **resolved.secrets}
-    wanted = (_CLIENT_SETTING, _ROUTE_SETTING) if on_node else (_CLIENT_SETTING,)
-    env = {**os.environ, **{name: text for name, text in given.items() if any(each.match(name) for each in wanted)}}
-    return {name: text for name, text in env.items() if text is not None}
+    """This process's environment, with what the config gives the workers to reach storage: grug uses it too."""
+    return client_env({**resolved.config.env, **resolved.secrets}, on_node=on_node)
 
 
 def open_directory(resolved: Resolved, *, on_node: bool = True) -> RunDirectory:

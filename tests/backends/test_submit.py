@@ -151,6 +151,11 @@ def test_a_killed_launcher_is_started_again_on_the_nodes_that_it_held(cli, clust
     assert cli.losses() == unbroken.losses()
     assert [row["cause"] for row in cli.report()["recoveries"]] == ["launcher_lost"]
 
+    parent, cli.run_dir = cli.run_dir, f"{cli.run_dir}-fork"
+    assert "submitted as the Ray job" in cli("fork", parent, cli.run_dir, "--from", 100, env={"HF_TOKEN": SECRET})
+    assert cli.ended()["state"] == "finished"
+    assert cli.losses() == unbroken.losses()[100:]
+
 
 def test_a_library_that_one_node_lacks_is_an_early_failure_that_names_the_node(cli, cluster, submit, hidden):
     if not cluster.namespaced:

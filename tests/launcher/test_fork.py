@@ -10,7 +10,7 @@ from support.stored import grug, unpack  # noqa: F401
 from grug.checkpoint import manager
 from grug.config.loading import load
 from grug.launcher.fork import config_at
-from grug.launcher.init_source import ignored_settings
+from grug.launcher.init_source import find_source, ignored_settings
 from grug.rundir.directory import RunDirectory
 from grug.rundir.stored_config import stored_config
 
@@ -61,6 +61,14 @@ def test_a_new_runs_settings_are_said_to_be_ignored_only_when_they_are_given_for
     edited = load(stored, ["run.init_only=[params]", "run.init_step=3"])
     assert ignored_settings(edited, set()).startswith("run.init_only, run.init_step are ignored")
     assert ignored_settings(load(edited, ["run.dir=new"]), {"run.init_step"}) is None
+
+
+def test_a_source_of_another_step_than_init_step_is_warned_of(grug):
+    stored, said = stored_config(RunDirectory.existing("fork")), []
+    for step in (7, 0, 3):
+        find_source(load(stored, ["run.init_from=run", f"run.init_step={step}", "run.steps=9"]), said.append)
+    [warning] = said
+    assert "after step 7, and this run goes on from step 3" in warning
 
 
 def test_a_run_counts_on_from_init_step_and_says_when_it_is_ignored(cli):
