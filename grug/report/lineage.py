@@ -20,6 +20,8 @@ def status_fields(directory: RunDirectory, status: dict[str, Any], is_live: bool
         "rollbacks": [{"step": each.step, "skipped": each.skipped, "time": each.time} for each in lines.rollbacks],
         "skipped_steps": sorted({*status["skipped_steps"], *lines.skipped, *inherited}),
     }
+    if parent and not status["attempts"]:
+        fields["step"] = parent.step
     if lines.rollbacks and (rollback := lines.rollback_after(max(directory.attempts(), default=0))):
         # No launcher has stored a status of the new line yet.
         fields |= {"step": rollback.step, "loss": None, "resumed_from": None}

@@ -16,7 +16,7 @@ class FaultsConfig:
     on_oom: Literal["raise", "skip"] = "raise"
     """When a step runs out of memory: end the run, or restart with that step left out on all ranks."""
     max_skips: Count = 10
-    """The most steps that the whole run may leave out."""
+    """The most steps that the whole run may leave out for lack of memory."""
     max_restarts: Count = 3
     """The most restarts in a row with no newer checkpoint or snapshot between them. Preemptions do not count."""
     start_timeout: Timeout = Duration(30 * 60)
