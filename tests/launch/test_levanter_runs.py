@@ -2,12 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 
 import pytest
 from support.harness import eventually
-from support.peers import MOE, launch_levanter
+from support.peers import MOE, assert_a_worker_starts_with, digests_by, launch_levanter
 
 PYTHON = os.environ.get("GRUG_TEST_LEVANTER_PYTHON")
 
@@ -65,3 +66,14 @@ def test_levanter_saves_by_time_and_takes_the_other_settings(cli):
     assert parsed["model"]["gradient_checkpointing"]["save_carries"] == "offload"
     assert "Saving temporary checkpoint at step 2." in text
     assert cli.saved_steps()[-1] == 5
+
+
+def test_a_checkpoint_of_levanters_starts_a_worker_or_goes_on_under_the_recipe(cli):
+    launch_levanter(cli, PYTHON, MOE, "cluster.processes_per_node=2", "run.steps=4").finish()
+    step = cli.folder / "run/levanter/step-3"
+    assert_a_worker_starts_with(cli, digests_by(PYTHON, "levanter", step), cli.folder / "run/levanter", 4)
+
+    cli.run_dir = str(cli.folder / "moved")
+    shutil.copytree(step, cli.folder / "moved/levanter/step-3")
+    assert "Resuming training from step 4" in launch_levanter(cli, PYTHON, MOE, "run.steps=6").finish()
+    assert [step for step, _ in cli.losses()] == [5, 6]

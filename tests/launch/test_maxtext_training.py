@@ -2,11 +2,12 @@
 
 import os
 import re
+import shutil
 import signal
 
 import pytest
 from support.harness import eventually
-from support.peers import link_maxtext
+from support.peers import assert_a_worker_starts_with, digests_by, link_maxtext
 
 from grug.report.logs import read_logs
 from grug.rundir.directory import RunDirectory
@@ -65,3 +66,16 @@ def test_maxtext_continues_from_its_checkpoint_after_a_kill_a_preemption_and_a_s
     assert [(each["kind"], each["dirty_decay_ms"], each["arenas"]) for each in allocators] == [
         ("jemalloc", 10000, 2)
     ] * 2
+
+
+def test_a_checkpoint_of_maxtexts_starts_a_worker_or_goes_on_under_the_recipe(cli):
+    python = os.environ["MAXTEXT_PYTHON"]
+    link_maxtext(cli, python)
+    cli("run", "launch/maxtext-tiny.yaml", f"run.dir={cli.run_dir}", "run.steps=4")
+    step = cli.folder / "run/maxtext/checkpoints/3"
+    assert_a_worker_starts_with(cli, digests_by(python, "maxtext", step), cli.folder / "run/maxtext", 4)
+
+    cli.run_dir = str(cli.folder / "moved")
+    shutil.copytree(step, cli.folder / "moved/maxtext/checkpoints/3")
+    cli("run", "launch/maxtext-tiny.yaml", f"run.dir={cli.run_dir}", "run.steps=6")
+    assert [step for step, _ in printed_steps(cli, 1)] == [4, 5]

@@ -4,7 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from support.harness import LOCAL, ROOT
+from support.harness import LOCAL, ROOT, program
 from support.namespaces import ISOLATED, can_isolate
 
 WORDS = ["<eos>", *(f"w{number}" for number in range(63))]
@@ -15,7 +15,9 @@ MOE = {"type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_int
 def launch_levanter(cli, python, model, *overrides, tracker="noop"):
     """Start launch/levanter.yaml on a tokenizer, a corpus and a Levanter config that are made here."""
     assert can_isolate(), "Levanter can ask a cloud's metadata service, so it runs in a network namespace"
-    cli.program = [*ISOLATED, *cli.program]
+    if not (cli.folder / "launch").exists():
+        (cli.folder / "launch").symlink_to(ROOT / "launch")
+        cli.program = [*ISOLATED, *cli.program]
     cli.env |= {"HF_HUB_OFFLINE": "1", "MARIN_PREFIX": str(cli.folder / "marin")}
     folder = str(cli.folder)
     vocabulary = {word: number for number, word in enumerate(WORDS)}
@@ -44,7 +46,6 @@ def launch_levanter(cli, python, model, *overrides, tracker="noop"):
     }
     for name, content in files.items():
         (cli.folder / name).write_text(json.dumps(content))
-    (cli.folder / "launch").symlink_to(ROOT / "launch")
     return cli.start(
         *("run", "launch/levanter.yaml", LOCAL, f"run.dir={cli.run_dir}", f"env.LEVANTER_PYTHON={python}"),
         *("env.XLA_FLAGS=--xla_backend_optimization_level=0", *overrides),
@@ -62,3 +63,14 @@ def digests_by(python, trainer, folder):
     """Each array's type and hash, as the trainer's own environment restores it."""
     command = [*ISOLATED, python, Path(__file__).with_name("digests.py"), trainer, folder]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+
+
+def assert_a_worker_starts_with(cli, known, init_from, init_step):
+    """Two processes of a loop of grug's own get every array that `digests_by` found."""
+    (cli.folder / "known.json").write_text(json.dumps(known))
+    settings = (f"run.dir={cli.folder}/own", f"run.init_from={init_from}", f"run.init_step={init_step}")
+    worker = program(ROOT / "tests/launch/programs/record_digests.py", "known.json")
+    env = {"PYTHONPATH": str(ROOT / "tests")}
+    text = cli("run", "tiny", LOCAL, *settings, f"run.steps={init_step + 1}", *worker, env=env)
+    assert json.loads((cli.folder / "started_with.json").read_text()) == known
+    assert "warning" not in text.lower(), text
