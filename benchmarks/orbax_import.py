@@ -3,8 +3,8 @@
 python benchmarks/orbax_import.py [--mib 200 2048] [--repeats 3]
 
 The state is random bfloat16 weights in arrays of about 32 MiB, saved by StandardCheckpointer from four CPU devices and
-read onto two. Each case is a process of its own, timed after its imports, with the files in the page cache. Memory is
-the process's peak, less what it had before and less the state.
+read onto two. Each case is a process of its own under jemalloc, as a worker is, timed after its imports, with the files
+in the page cache. Memory is the process's peak, less what it had before and less the state.
 """
 
 import argparse
@@ -20,6 +20,8 @@ import time
 from functools import partial
 
 from measure import interleaved, judge, spread
+
+from grug.hostmem.allocator import find_jemalloc
 
 ARRAY_MIB = 32
 
@@ -59,7 +61,7 @@ def measure(case: str, folder: str, mib: int) -> tuple[float, float]:
 
 def in_a_process(case: str, folder: str, mib: int) -> list[float]:
     command = [sys.executable, __file__, "--mib", str(mib), "--case", case, folder]
-    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", "LD_PRELOAD": find_jemalloc(None)}
     return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
 
 
