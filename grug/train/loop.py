@@ -21,7 +21,7 @@ def train(worker: "Worker", source: str | None = None) -> None:
     config = worker.config
     data = config.trainer.data
     training = Training(config, worker.mesh)
-    tokenizer, is_first = TokenizerFiles(config, os.environ), worker.rank == 0
+    tokenizer, is_first = TokenizerFiles(config, os.environ, config.faults.start_timeout), worker.rank == 0
     files = tokenizer.current(whole=is_first)
     with (
         open_corpus(data, config.trainer.model.vocab, files) as corpus,

@@ -5,7 +5,8 @@ import hashlib
 import json
 import os
 import posixpath
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 
 from grug.checkpoint.manager import split_path
 from grug.config.env.passwords import mask_passwords
@@ -13,24 +14,26 @@ from grug.config.schema import LaunchConfig
 from grug.config.sections.trainer import BYTE_TOKENIZER
 from grug.errors import ConfigError, GrugError
 from grug.pretrained.base import BESIDE_TOKENIZER, TOKENIZER
-from grug.pretrained.folders import is_on_hub, is_on_web
+from grug.pretrained.folders import is_on_hub, is_on_web, open_folder
 from grug.rundir.directory import RunDirectory
-from grug.storage import open_store
+from grug.storage import Store, open_store
 from grug.storage.retry import PATIENCE_SECONDS, Policy
 from grug.train.sources import filesystem_of, reading
 
 KEY = "trainer.data.tokenizer"
+# These are read as their model is, with the config's credentials and the site's proxies, which fsspec would not use.
+_IN_FOLDER = re.compile(r"(?P<folder>(s3|https?)://[^?]+)/tokenizer\.json(?P<query>\?.*)?")
 
 Files = dict[str, str]
 """The text of each, by its name."""
 
 
 class TokenizerFiles:
-    """Those of one run. `env` gives the credentials for its run directory and for the Hub."""
+    """Those of one run. `env` gives credentials, and an outage of the run directory is waited out for `seconds`."""
 
-    def __init__(self, config: LaunchConfig, env: Mapping[str, str]) -> None:
+    def __init__(self, config: LaunchConfig, env: Mapping[str, str], seconds: float = PATIENCE_SECONDS) -> None:
         self._name, self._run, self._env = config.trainer.data.tokenizer, config.run, env
-        self._seconds = config.faults.start_timeout
+        self._seconds = seconds
         self._key = f"tokenizers/{hashlib.sha256(mask_passwords(self._name).encode()).hexdigest()[:16]}.json"
 
     def current(self, *, whole: bool) -> Files:
@@ -50,13 +53,16 @@ class TokenizerFiles:
         return self._copy() or read_files(self._name, self._env, whole=True)
 
     def keep(self, files: Files) -> None:
-        store = open_store(str(self._run.dir), self._env).patient(self._seconds)
+        store = self._own_store()
         if files and store.read(self._key) != (data := json.dumps(files).encode()):
             store.write(self._key, data)
 
+    def _own_store(self) -> Store:
+        return open_store(str(self._run.dir), self._env).patient(self._seconds)
+
     def _copy(self) -> Files | None:
         """This run's, or that of the run which it starts from."""
-        if files := RunDirectory(open_store(str(self._run.dir), self._env)).read(self._key):
+        if files := RunDirectory(self._own_store()).read(self._key):
             return files
         if (source := self._run.init_from) and not (is_on_hub(source) or is_on_web(source)):
             with contextlib.suppress(GrugError):
@@ -73,34 +79,49 @@ def is_path(name: str) -> bool:
 
 def read_files(name: str, env: Mapping[str, str], *, whole: bool) -> Files:
     """tokenizer.json and, if `whole`, what a model's folder has beside it for an export to pass on."""
-    found = _from_path(name, whole) if is_path(name) else _from_hub(name, env, whole)
+    beside = BESIDE_TOKENIZER if whole else ()
+    if is_path(name) and not _IN_FOLDER.fullmatch(name):
+        found = _by_fsspec(name, beside)
+    else:
+        found = _from_folder(name, env, beside)
     return {file: data.decode(errors="replace") for file, data in found.items() if data is not None}
 
 
-def _from_path(name: str, whole: bool) -> dict[str, bytes | None]:
+def _by_fsspec(name: str, beside: Sequence[str]) -> dict[str, bytes | None]:
     filesystem, path = filesystem_of(name, KEY)
     with reading(name, KEY):
-        if not path.partition("?")[0].endswith(".json") and filesystem.isdir(path):
+        if filesystem.isdir(path):
             name, path = f"{name.rstrip('/')}/{TOKENIZER}", f"{path}/{TOKENIZER}"
-    with reading(name, KEY):
-        found = {TOKENIZER: filesystem.cat_file(path)}
+
+    def read(path: str) -> bytes:
+        with reading(name, KEY):
+            return bytes(filesystem.cat_file(path))
+
     folder, own = posixpath.split(path)
-    for file in BESIDE_TOKENIZER if whole and own == TOKENIZER else ():
-        # Training needs none of these, and a server may refuse a name that it lacks.
-        with contextlib.suppress(GrugError), reading(name, KEY):
-            found[file] = filesystem.cat_file(f"{folder}/{file}")
-    return found
+    return {TOKENIZER: read(path)} | _optional(
+        lambda file: read(f"{folder}/{file}"), beside if own == TOKENIZER else ()
+    )
 
 
-def _from_hub(name: str, env: Mapping[str, str], whole: bool) -> dict[str, bytes | None]:
-    from grug.pretrained.hub import HubFolder
-
+def _from_folder(name: str, env: Mapping[str, str], beside: Sequence[str]) -> dict[str, bytes | None]:
     try:
-        folder = HubFolder(name, env, Policy(PATIENCE_SECONDS), first=TOKENIZER)
-        found = {TOKENIZER: folder.read(TOKENIZER)}
+        if parts := _IN_FOLDER.fullmatch(name):
+            folder = open_folder(parts["folder"] + (parts["query"] or ""), env)
+        else:
+            from grug.pretrained.hub import HubFolder
+
+            folder = HubFolder(name, env, Policy(PATIENCE_SECONDS), first=TOKENIZER)
+        if (definition := folder.read(TOKENIZER)) is None:
+            raise ConfigError(f"{name} does not exist. Check the path.")
     except ConfigError as error:
         raise ConfigError(f"{KEY}: {error}") from None
-    for file in BESIDE_TOKENIZER if whole else ():
-        with contextlib.suppress(ConfigError):
-            found[file] = folder.read(file)
+    return {TOKENIZER: definition} | _optional(folder.read, beside)
+
+
+def _optional(read: Callable[[str], bytes | None], files: Sequence[str]) -> dict[str, bytes | None]:
+    """Training needs none of these, and a server may refuse a name that it lacks."""
+    found = {}
+    for file in files:
+        with contextlib.suppress(GrugError):
+            found[file] = read(file)
     return found

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import jax
@@ -16,7 +17,9 @@ from grug.errors import ConfigError
 from grug.huggingface import source
 from grug.huggingface.locating import is_remote, locate
 from grug.huggingface.transposing import transpose_into
+from grug.launcher import preflight
 from grug.storage import open_store
+from grug.train.tokenizer_files import TokenizerFiles
 
 MIXTRAL, OLMOE = SAMPLES / "mixtral", SAMPLES / "olmoe"
 SHARD = "model-00002-of-00003.safetensors"
@@ -27,6 +30,10 @@ def refusal(name, resolved=None):
     with pytest.raises(ConfigError) as caught:
         locate(str(name), resolved or config_for(name))
     return str(caught.value)
+
+
+def tokenizer_files(name):
+    return TokenizerFiles(config_for(name).config, os.environ).current(whole=True)
 
 
 def test_transposing_equals_numpys_at_ragged_sizes():
@@ -119,11 +126,13 @@ def test_a_file_that_shrinks_after_the_check_is_damage(tmp_path):
 
 
 @pytest.mark.parametrize("cloud", [pytest.param("s3", marks=pytest.mark.slow), "gcs"])
-def test_a_model_in_a_bucket_is_read(cloud, request):
+def test_a_model_in_a_bucket_is_read(cloud, request, tmp_path):
     url = request.getfixturevalue(cloud).url
+    write_tokenizer(folder := copy_of("mixtral", tmp_path / "model"))
     store = open_store(url)
-    for file in MIXTRAL.iterdir():
+    for file in folder.iterdir():
         store.write(file.name, file.read_bytes())
+    assert "tokenizer_config.json" in tokenizer_files(url)
     assert_same_arrays(imported(locate(url, config_for(url))), imported(MIXTRAL))
 
 
@@ -132,7 +141,8 @@ def test_a_model_on_a_web_server_is_read(hub, tmp_path, monkeypatch, has_ranges)
     monkeypatch.setattr("grug.pretrained.web._BLOCK_BYTES", 1024)
     hub.publish("some/model", folder := copy_of("mixtral", tmp_path / "model"))
     hub.has_ranges, hub.faults, url = has_ranges, [503], hub.folder_url("some/model")
-    assert is_remote(url)
+    write_tokenizer(folder)
+    assert is_remote(url) and "tokenizer_config.json" in tokenizer_files(f"{url}?signature=1")
     assert_same_arrays(imported(locate(url, config_for(url))), imported(MIXTRAL))
     (folder / SHARD).write_bytes((folder / SHARD).read_bytes()[:-1])
     assert f"{SHARD} is cut short" in refusal(url)
@@ -153,6 +163,7 @@ def test_a_model_on_the_hub_is_pinned_and_its_token_goes_nowhere_else(hub, tmp_p
     assert not hub.leaked_token
 
     hub.token = None
+    assert "tokenizer_config.json" in tokenizer_files("some/model")
     hub.publish("some/model", OLMOE)
     opened = source.open_source(pinned, resolved.config)
     hub.faults = [403]  # The address that the Hub signed has expired.
@@ -165,3 +176,14 @@ def test_a_name_is_a_path_where_its_first_folder_exists(tmp_path):
     (tmp_path / "models").mkdir()
     assert all(map(is_remote, ["some/model", "some/model@refs/pr/1", "hf://models/a", "https://host/a"]))
     assert not any(map(is_remote, ["models/typo", "runs/typo", "model", "./a", "../a", "/a", "a/b/c", "s3://a", "~/a"]))
+
+
+def test_a_tokenizer_that_was_handed_over_serves_the_run_and_its_forks_once_it_is_gone(tmp_path):
+    write_tokenizer(folder := copy_of("olmoe", tmp_path / "model"))
+    resolved = config_for(folder, "run.dir=first")
+    preflight.hand_over_tokenizer(resolved)
+    (folder / "tokenizer.json").unlink()
+    preflight.check_data(resolved)
+    preflight.check_data(load(resolved, ["run.dir=fork", "run.init_from=first/checkpoints/step-1-attempt-1-abcdef12"]))
+    with pytest.raises(ConfigError, match=r"tokenizer\.json does not exist"):
+        preflight.check_data(load(resolved, ["run.dir=other"]))
