@@ -43,6 +43,8 @@ def exported_tokenizer(given: Mapping[str, str] | None, name: str) -> ExportedTo
     # A model's own class may build its steps anew. The generic one takes tokenizer.json as it is, as the trainer does.
     settings = special | settings | {"tokenizer_class": "PreTrainedTokenizerFast"}
     settings.pop("auto_map", None)
+    # Otherwise transformers 4 adds token_type_ids, which `generate` refuses.
+    settings["model_input_names"] = ["input_ids", "attention_mask"]
     if not settings.get("eos_token") and (
         ends := [end for end in END_TOKENS if tokenizer.token_to_id(end) is not None]
     ):
