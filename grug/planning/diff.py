@@ -9,6 +9,9 @@ from grug.config.resolved import Resolved
 from grug.config.tree import flatten
 from grug.planning.plan import planned_parts
 
+Given = tuple[Any, str]
+"""A value and its origin."""
+
 
 @dataclass(frozen=True)
 class Change:
@@ -23,7 +26,7 @@ class Change:
     after_origin: str | None
 
     def __str__(self) -> str:
-        return f"{self.key}: {_side(self.before, self.before_origin)} -> {_side(self.after, self.after_origin)}"
+        return f"{self.key}: {side_text(self.before, self.before_origin)} -> {side_text(self.after, self.after_origin)}"
 
 
 def changes(before: Resolved, after: Resolved) -> list[Change]:
@@ -37,22 +40,39 @@ def changes(before: Resolved, after: Resolved) -> list[Change]:
     ]
 
 
-def _values_and_origins(resolved: Resolved) -> dict[str, tuple[Any, str]]:
+def _values_and_origins(resolved: Resolved) -> dict[str, Given]:
+    settings = given_settings(resolved)
+    if resolved.config.run.command is not None:
+        settings = {key: given for key, given in settings.items() if not key.startswith("trainer.")}
+    return settings | planned_variables(resolved)
+
+
+def given_settings(resolved: Resolved) -> dict[str, Given]:
+    """Every setting but `env`, with the mesh as one."""
     # A stored config lacks its passwords, so they are not compared.
     config = mask_passwords(resolved.plain_config())
     del config["env"]
-    if resolved.config.run.command is not None:
-        del config["trainer"]
     config["mesh"] = " ".join(f"{axis}={size}" for axis, size in resolved.mesh.items())
     mesh_origins = dict.fromkeys(resolved.origins.get(f"mesh.{axis}", "default") for axis in resolved.mesh)
     origins = {**resolved.origins, "mesh": ", ".join(mesh_origins)}
-    found = {key: (value, origins.get(key, "default")) for key, value in flatten(config)}
-    for name, parts in sorted(planned_parts(resolved).items()):
-        found |= {f"env.{name} {part.key}".rstrip(): (mask_passwords(part.value), part.origin) for part in parts}
-    return found
+    return {key: (value, origins.get(key, "default")) for key, value in flatten(config)}
 
 
-def _side(value: Any, origin: str | None) -> str:
+def planned_variables(resolved: Resolved) -> dict[str, Given]:
+    """Each variable, or each flag or option of one that merges, with its placeholders still in place."""
+    return {
+        variable_key(name, part.key): (mask_passwords(part.value), part.origin)
+        for name, parts in sorted(planned_parts(resolved).items())
+        for part in parts
+    }
+
+
+def variable_key(name: str, part: str) -> str:
+    return f"env.{name} {part}".rstrip()
+
+
+def side_text(value: Any, origin: str | None) -> str:
+    """One side of a change, such as `0.003 (hero.yaml:14)`."""
     if origin is None:
         return "not set"
     plain = isinstance(value, str) and value and value.isprintable() and value == value.strip()

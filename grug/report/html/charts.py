@@ -70,6 +70,7 @@ class Series:
     colour: int
     runs: Sequence[Sequence[Point]]
     """Each is drawn as a line of its own."""
+    is_wide: bool = False
 
 
 def by_column(x: Axis, items: Iterable[tuple[float, T]], columns: int = COLUMNS) -> dict[int, list[T]]:
@@ -80,15 +81,22 @@ def by_column(x: Axis, items: Iterable[tuple[float, T]], columns: int = COLUMNS)
     return dict(sorted(found.items()))
 
 
-def lines(title: str, x: Axis, y: Axis, series: Sequence[Series], marks: Sequence[Marks] = ()) -> Markup:
-    """Where points share a column, the line is their median and a band spans them all, so no spike is lost."""
-    shapes = [shape for each in series for run in each.runs if run for shape in _line(x, y, run, each.colour)]
+def lines(
+    title: str, x: Axis, y: Axis, series: Sequence[Series], marks: Sequence[Marks] = (), *, level: float | None = None
+) -> Markup:
+    """Where points share a column, the line is their median and a band spans them all, so no spike is lost.
+
+    `level` is a value to read the lines against, such as zero.
+    """
+    shapes = [shape for each in series for run in each.runs if run for shape in _line(x, y, run, each)]
+    if level is not None:
+        shapes.insert(0, tag("line", x1=LEFT, x2=RIGHT, y1=_y_pixel(y, level), y2=_y_pixel(y, level), class_="level"))
     keys = [(each.label, each.colour) for each in series if each.label]
     keys += [(kind.label, kind.colour) for kind in marks if kind.places]
     return join([_svg(title, HEIGHT, *_frame(x, y), *_draw_marks(x, marks), *shapes), legend(keys)])
 
 
-def _line(x: Axis, y: Axis, run: Sequence[Point], colour: int) -> Iterator[Markup]:
+def _line(x: Axis, y: Axis, run: Sequence[Point], series: Series) -> Iterator[Markup]:
     columns = by_column(x, ((point[0], point) for point in run)).values()
 
     def path(pick: Callable[[list[float]], float]) -> list[str]:
@@ -97,10 +105,11 @@ def _line(x: Axis, y: Axis, run: Sequence[Point], colour: int) -> Iterator[Marku
         ]
 
     if len(columns) < len(run):
-        yield tag("polygon", points=" ".join([*path(max), *reversed(path(min))]), class_=f"band c{colour}")
+        yield tag("polygon", points=" ".join([*path(max), *reversed(path(min))]), class_=f"band c{series.colour}")
     middle = path(statistics.median)
     # The last point is repeated so that a line of one point shows as a dot.
-    yield tag("polyline", points=" ".join([*middle, middle[-1]]), class_=f"line c{colour}")
+    style = "line wide" if series.is_wide else "line"
+    yield tag("polyline", points=" ".join([*middle, middle[-1]]), class_=f"{style} c{series.colour}")
 
 
 def heat(title: str, x: Axis, y: Axis, columns: Sequence[Sequence[float] | None], low: float, high: float) -> Markup:

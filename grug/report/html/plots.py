@@ -49,7 +49,7 @@ class Timeline:
         if not (samples := self._history.memory):
             return Markup()
         ranks, top = max(len(each["mib"]) for each in samples), max(max(each["mib"]) for each in samples)
-        y = Axis(0, 1.05 * top * MiB, size, unit=MiB * (1024 if top > 4096 else 1))
+        y = memory_axis(top)
         if ranks <= _MOST_RANKS_AS_LINES:
             series = [self._memory_series(f"rank {rank}", _COLOURS[rank], _of_rank(rank)) for rank in range(ranks)]
             return section("Host memory", charts.lines("Each rank's memory", self._axis, y, series, self._marks))
@@ -107,6 +107,10 @@ class Timeline:
         yield Marks("grug set", 4, changes)
 
 
+def memory_axis(top_mib: int) -> Axis:
+    return Axis(0, 1.05 * top_mib * MiB, size, unit=MiB * (1024 if top_mib > 4096 else 1))
+
+
 def _of_rank(rank: int) -> Callable[[list[int]], float]:
     return lambda mib: mib[rank] if rank < len(mib) else 0
 
@@ -118,12 +122,12 @@ def curve(steps: list[Row], name: str, title: str, text: Callable[[float], str],
     values = [value for _, value in points]
     margin = (max(values) - min(values)) / 20 or 0.01
     y = Axis(min(0, *values) if from_zero else min(values) - margin, max(values) + margin, text)
-    return section(title, charts.lines(title, _step_axis(steps), y, [Series("", 0, [points])]))
+    return section(title, charts.lines(title, _axis_of(steps), y, [Series("", 0, [points])]))
 
 
 def expert_load(steps: list[Row]) -> Markup:
     loads = [(step["step"], step["expert_load"]) for step in steps if isinstance(step.get("expert_load"), list)]
-    x, count = _step_axis(steps), min(len(loads), charts.COLUMNS // 2)
+    x, count = _axis_of(steps), min(len(loads), charts.COLUMNS // 2)
     columns: list[list[float] | None] = [None] * count
     for index, found in charts.by_column(x, loads, count).items():
         some = filter(_is_load, found[:: -(-len(found) // _STEPS_IN_A_COLUMN)])
@@ -146,6 +150,10 @@ def _is_load(values: list[object]) -> bool:
     return bool(values) and all(isinstance(value, int | float) for value in values)
 
 
-def _step_axis(steps: list[Row]) -> Axis:
-    first, last = (steps[0]["step"], steps[-1]["step"]) if steps else (0, 0)
-    return Axis(first, last, "step {:,.0f}".format, is_whole=True)
+def _axis_of(steps: list[Row]) -> Axis:
+    return step_axis(steps[0]["step"], steps[-1]["step"]) if steps else step_axis(0, 0)
+
+
+def step_axis(first: int, last: int) -> Axis:
+    # With seven digits, the word would run into the next label and off the chart.
+    return Axis(first, last, ("step {:,.0f}" if last < 1e6 else "{:,.0f}").format, is_whole=True)
