@@ -26,14 +26,19 @@ def select_sound(catalog: Catalog, selector: Selector) -> Checkpoint:
     return on_line[-1] if on_line else _only(sound)
 
 
+def select_any(catalog: Catalog, selector: int | str) -> Checkpoint:
+    """Sound or damaged, and on any line."""
+    return _only(_matching(catalog, selector))
+
+
 def select_for(action: Action, catalog: Catalog, selector: Selector, *, is_live: bool) -> Checkpoint:
     """Raises ConfigError if the action must not be taken."""
     if action == "keep" or selector is None:
         return select_sound(catalog, selector)
-    found = _matching(catalog, selector)
     if action == "release":
+        found = _matching(catalog, selector)
         return _only([each for each in found if each.permanent] or found[-1:])
-    checkpoint = _only(found)
+    checkpoint = select_any(catalog, selector)
     if action == "delete" and checkpoint == catalog.newest:
         if not any(each.is_resumable and each != checkpoint for each in catalog):
             raise ConfigError(

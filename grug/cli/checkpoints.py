@@ -5,8 +5,8 @@ import time
 from typing import cast
 
 from grug.checkpoint import manager
-from grug.checkpoint.catalog import Catalog, Checkpoint
-from grug.checkpoint.selection import Action, Selector, select_for
+from grug.checkpoint.catalog import Checkpoint
+from grug.checkpoint.selection import Action, Selector, select_any, select_for
 from grug.cli.arguments import Arguments
 from grug.cli.control import open_patiently
 from grug.cli.printing import say, show, show_json, warn
@@ -18,7 +18,7 @@ from grug.report.checkpoints import Row, checkpoint_rows, leaf_rows, listing_lin
 from grug.rundir.directory import RunDirectory
 from grug.text import count
 
-# In this order, so that `--keep 40 --release 20` never leaves the run with neither.
+# In this order, so that a keep that fails leaves the releases and deletes beside it undone.
 _DONE = {
     "keep": "step {step} is kept for good, in {path}",
     "release": "step {step} is released: the run's next save may delete it",
@@ -39,10 +39,7 @@ def checkpoints_command(arguments: Arguments) -> int:
         return EXIT_FINISHED
 
     catalog = manager.read_catalog(directory)
-    if name is not None:
-        chosen = [select_for("mark_damaged", catalog, name, is_live=False)]
-    else:
-        chosen = [each for each in catalog if each.exists]
+    chosen = [select_any(catalog, name)] if name else [each for each in catalog if each.exists]
     found = {each.name: _verify(directory, each) for each in reversed(chosen)} if "--verify" in arguments.flags else {}
     # Verifying may have marked some, and a live run may have deleted others.
     rows = checkpoint_rows(directory, manager.read_catalog(directory) if found else catalog)
@@ -55,7 +52,7 @@ def checkpoints_command(arguments: Arguments) -> int:
     if as_json:
         show_json(rows, indent=2)
     else:
-        show("\n".join(_lines(directory, catalog, rows)))
+        show("\n".join(_lines(directory, rows)))
     return EXIT_FAILED if any(row.get("damaged_files") for row in rows) else EXIT_FINISHED
 
 
@@ -71,7 +68,7 @@ def _change(directory: RunDirectory, action: Action, selector: Selector) -> str:
     return _DONE[action].format(**change_retention(directory, action, selector, say))
 
 
-def _lines(directory: RunDirectory, catalog: Catalog, rows: list[Row]) -> list[str]:
+def _lines(directory: RunDirectory, rows: list[Row]) -> list[str]:
     if not rows:
         return [f"{directory.url} has no checkpoint of grug's. `grug status` lists those that watch.checkpoints shows."]
     if "leaves" in rows[0]:

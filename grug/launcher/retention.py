@@ -10,7 +10,7 @@ from grug.checkpoint import manager
 from grug.checkpoint.selection import Action, Selector, select_for
 from grug.errors import ConfigError, LaunchError, RunFailed, StorageError
 from grug.rundir.directory import RunDirectory
-from grug.rundir.lease import Lease, last_owner, live_owner
+from grug.rundir.lease import Lease, last_owner, live_launcher
 from grug.rundir.requests import ask
 
 _POLL_SECONDS = 0.1
@@ -23,16 +23,16 @@ def change_retention(
 ) -> dict[str, Any]:
     """The checkpoint's `step`, its `path`, and whether it is now `permanent`."""
     while True:
-        owner = live_owner(directory)
+        owner = live_launcher(directory)
         try:
-            if owner is None or owner.get("brief"):
+            if owner is None:
                 return _as_owner(directory, action, selector, say, damage)
             answer = ask(directory, "retention", action=action, selector=selector, damage=damage)
         except (ConfigError, RunFailed, LaunchError):
             # A launcher has begun or ended meanwhile, and the error may only say so.
-            if _number(live_owner(directory)) != _number(owner):
+            if _number(live_launcher(directory)) != _number(owner):
                 continue
-            if owner and not owner.get("brief") and (directory.identity() or {})["format"] < _FIRST_FORMAT:
+            if owner and (directory.identity() or {})["format"] < _FIRST_FORMAT:
                 raise ConfigError(
                     f"The launcher of {directory.url} is of a release that cannot keep or delete a checkpoint on "
                     "request. Use `grug stop` and `grug resume`, and ask again."
@@ -40,7 +40,7 @@ def change_retention(
             raise
         if not answer.get("ended"):
             return answer
-        while _number(live_owner(directory)) == answer["launch"]:
+        while _number(live_launcher(directory)) == answer["launch"]:
             time.sleep(_POLL_SECONDS)
 
 
@@ -52,13 +52,16 @@ def _as_owner(
     directory: RunDirectory, action: Action, selector: Selector, say: Callable[[str], None], damage: str | None
 ) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
+        lease = None
         try:
-            stack.enter_context(Lease(directory, say, brief=True))
+            lease = stack.enter_context(Lease(directory, say, brief=True))
         except StorageError:
             # A full disk has no room for a lease, neither this one nor a launcher's, and deleting is the way out.
             if action != "delete" or last_owner(directory) is not None:
                 raise
         checkpoint = select_for(action, manager.read_catalog(directory), selector, is_live=False)
+        if lease is not None:
+            lease.check()
         if action == "delete":
             manager.uncommit(directory, checkpoint)
         elif action == "mark_damaged":

@@ -13,16 +13,19 @@ from grug.launcher import lineage
 from grug.launcher.init_source import find_source
 from grug.rundir.directory import RunDirectory
 from grug.rundir.forks import all_skipped
-from grug.rundir.lease import Lease, live_owner, process_name
+from grug.rundir.lease import Lease, live_launcher, process_name
 from grug.rundir.lines import Rollback, Span, steps_in
 from grug.text import count, steps_text
+
+# Every worker is sent each step, and status.json lists them.
+_MOST_SKIPPED = 100_000
 
 
 def roll_back(
     directory: RunDirectory, resolved: Resolved, selector: Selector, skip: Sequence[Span], say: Callable[[str], None]
 ) -> Checkpoint | None:
     """Returns the checkpoint that the run goes on from. Nothing is written unless it can do so with `resolved`."""
-    if (owner := live_owner(directory)) and not owner.get("brief"):
+    if owner := live_launcher(directory):
         raise LaunchError(
             f"{directory.url} belongs to a live run ({process_name(owner)}). Use `grug stop` before going back, "
             "with --force if its last steps need no save."
@@ -73,6 +76,10 @@ def _check_steps(step: int, skip: Sequence[Span], skipped: set[int], last_step: 
             )
         if last > last_step:
             raise ConfigError(f"{flag} goes beyond run.steps={last_step}. End it sooner, or raise run.steps.")
+    if sum(last - first + 1 for first, last in skip) > _MOST_SKIPPED:
+        raise ConfigError(
+            f"--skip leaves out over {_MOST_SKIPPED:,} steps. For other data, change the data or run.seed."
+        )
     skipped = skipped | steps_in(skip)
     if skip and all(each in skipped for each in range(step + 1, last_step + 1)):
         raise ConfigError(f"--skip leaves no step between {step} and run.steps={last_step}. Raise run.steps.")

@@ -12,7 +12,7 @@ from grug.report import lineage, slurm_status
 from grug.report.nodes import local_time, node_lines
 from grug.rundir.directory import RunDirectory
 from grug.rundir.jobs_api import ACTIVE, JobsApi
-from grug.rundir.lease import last_owner, live_owner, process_name
+from grug.rundir.lease import last_owner, live_launcher, process_name
 from grug.rundir.reserve import Reserve
 from grug.text import allocator_text, count, ranks_text, steps_text
 
@@ -42,7 +42,7 @@ _NOTHING_YET: dict[str, Any] = {
 def read_status(directory: RunDirectory, *, ask_scheduler: bool = True) -> dict[str, Any]:
     identity = directory.identity() or {}
     # Read the lease before the status. A launcher that ends between the two reads has written its last status.
-    lease = _live_launcher(directory)
+    lease = live_launcher(directory)
     status = {"name": identity.get("name"), **_NOTHING_YET, **_newest_status(directory)}
     launch = status.pop("launch", 0)
     submission = directory.submission()
@@ -56,7 +56,7 @@ def read_status(directory: RunDirectory, *, ask_scheduler: bool = True) -> dict[
         status |= _before_launch(submission) | {"warnings": []}
     elif lease is not None and lease["number"] > launch:
         status |= {"state": "pending", "workers": [], "failure": None, "warnings": []}
-    elif lease is None and status["state"] in LIVE_STATES and _live_launcher(directory) is None:
+    elif lease is None and status["state"] in LIVE_STATES and live_launcher(directory) is None:
         status["state"] = "lost"
     status |= lineage.status_fields(directory, status, is_live=lease is not None)
     if status["state"] != "running":
@@ -77,11 +77,6 @@ def read_status(directory: RunDirectory, *, ask_scheduler: bool = True) -> dict[
             {"step": c.step, "path": path(c.key), "damage": c.damage} for c in checkpoints if c.damage
         ],
     }
-
-
-def _live_launcher(directory: RunDirectory) -> dict[str, Any] | None:
-    owner = live_owner(directory)
-    return None if owner and owner.get("brief") else owner
 
 
 def _newest_status(directory: RunDirectory) -> dict[str, Any]:

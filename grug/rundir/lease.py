@@ -156,6 +156,12 @@ def live_owner(directory: RunDirectory) -> dict[str, Any] | None:
     return owner if owner and (not owner["silent"] or _runs_here(owner)) else None
 
 
+def live_launcher(directory: RunDirectory) -> dict[str, Any] | None:
+    """As `live_owner`, but None for a command that holds the run briefly."""
+    owner = live_owner(directory)
+    return None if owner and owner.get("brief") else owner
+
+
 def _runs_here(record: dict[str, Any]) -> bool:
     with contextlib.suppress(psutil.Error):
         return record.get("machine") == _machine() and psutil.Process(record["pid"]).status() != psutil.STATUS_STOPPED

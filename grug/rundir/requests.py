@@ -14,7 +14,7 @@ from typing import Any
 
 from grug.errors import ConfigError, RunFailed, StorageError
 from grug.rundir.directory import RunDirectory, encode
-from grug.rundir.lease import is_restart_of, last_owner, live_owner, process_name
+from grug.rundir.lease import is_restart_of, last_owner, live_launcher, process_name
 from grug.rundir.reserve import Reserve
 
 _POLL_SECONDS = 0.5
@@ -35,7 +35,7 @@ def ask(directory: RunDirectory, kind: str, **details: Any) -> dict[str, Any]:
 
     If the launcher dies and is started again, the next one is asked. The answer's `launch` says which gave it.
     """
-    owner = live_owner(directory)
+    owner = live_launcher(directory)
     if owner is None:
         raise ConfigError(
             f"{directory.url} is not running. `grug status` says how it ended; `grug resume` continues it."

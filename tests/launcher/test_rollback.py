@@ -135,6 +135,7 @@ def test_the_status_follows_a_rollback_that_no_launch_has_followed_and_it_can_be
         (["--skip", "7"], "--skip 7: the run goes on after step 7"),
         (["--from", 4, "--skip", "6-80"], "--skip 6-80 goes beyond run.steps=7"),
         (["--from", 4, "--skip", "6", "--skip=7"], "leaves no step between 4 and run.steps=7"),
+        (["--skip", "8-900000", "run.steps=1e6"], "leaves out over 100,000 steps"),
         (["--from", 4, "--skip", "7-6"], "must go upwards"),
         (["--from", 4, "--skip", "5:6"], "is not a step or a range of steps"),
         (["--from", "-2"], "neither a step nor"),
