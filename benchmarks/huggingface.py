@@ -2,7 +2,8 @@
 
 Every case is a process of its own, and starts with none of its input in the page cache unless --warm is given. The copy
 is `cp -r` and then `sync` of the copied files, since an export is durable when it ends. The import runs what a worker
-does, on four CPU devices; its memory is the peak beyond the weights themselves.
+does, on four CPU devices; its memory is the peak beyond the weights themselves. Two more cases show what no reader or
+writer could avoid: filling those devices with zeros, and starting Python for the export.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from measure import GRUG, Cost, cost_of, interleaved, judge, spread
@@ -44,7 +46,7 @@ def save(run_dir: str, layers: str) -> None:
     save_run(resolved, mesh)
 
 
-def import_model(folder: str) -> None:
+def import_model(folder: str, only_zeros: bool = False) -> None:
     resolved, mesh = on_four_devices(f"trainer.model.from={folder}")
     import jax
     import psutil
@@ -58,7 +60,12 @@ def import_model(folder: str) -> None:
     # A worker has compiled something by the time that it reads.
     jax.jit(lambda: jax.numpy.ones(3))().block_until_ready()
     before, began, cpu = psutil.Process().memory_info().rss, time.perf_counter(), time.process_time()
-    arrays = open_source(folder, resolved.config).read(wanted)
+    if only_zeros:
+        shardings = {name: like.sharding for name, like in wanted.items()}
+        zeros = jax.jit(lambda: jax.tree.map(jax.numpy.zeros_like, wanted), out_shardings=shardings)
+        arrays = jax.block_until_ready(zeros())
+    else:
+        arrays = open_source(folder, resolved.config).read(wanted)
     seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     held = sum(shard.data.nbytes for array in arrays.values() for shard in array.addressable_shards)
     print(json.dumps([seconds, time.process_time() - cpu, (peak - before - held) / 2**20]))
@@ -83,21 +90,23 @@ def compare(scratch: Path, label: str, dtype: str, arguments: argparse.Namespace
         prepare(source)
         return cost_of(command)
 
-    def imported() -> Cost:
+    def in_worker(role: str) -> Cost:
         prepare(model)
-        return Cost(*json.loads(subprocess.check_output([*SELF, "import", str(model)])))
+        return Cost(*json.loads(subprocess.check_output([*SELF, role, str(model)])))
 
     copy = 'cp -r --reflink=never "$0" "$1"'
     cases = {
         "copy": lambda: timed(model, "sh", "-c", f'{copy} && sync "$1"/*', str(model), str(out)),
         "copy, with no sync": lambda: timed(model, "sh", "-c", copy, str(model), str(out)),
-        "import": imported,
+        "import": partial(in_worker, "import"),
+        "zeros on the devices": partial(in_worker, "zeros"),
+        "starting grug export": lambda: cost_of([sys.executable, "-c", "import grug.cli.main, grug.cli.export"]),
         "export": lambda: timed(run_dir, "sh", "-c", '"$@" 2>/dev/null', "sh", *export, str(out)),
     }
     results = interleaved(cases, arguments.repeats)
     print(f"\n{label} of weights, as {dtype} files of {sum(f.stat().st_size for f in model.iterdir()) >> 20:,} MiB")
     for name, costs in results.items():
-        memory = f", {spread([cost.peak_mib for cost in costs])} MiB" if "copy" not in name else ""
+        memory = f", {spread([cost.peak_mib for cost in costs])} MiB" if name in ("import", "export") else ""
         print(f"  {name}: {spread([cost.seconds for cost in costs])} s{memory}")
     seconds = {name: statistics.median(cost.seconds for cost in costs) for name, costs in results.items()}
     for name in ("import", "export"):
@@ -120,7 +129,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if role := {"save": save, "import": import_model}.get(sys.argv[1] if sys.argv[1:] else ""):
+    roles = {"save": save, "import": import_model, "zeros": partial(import_model, only_zeros=True)}
+    if role := roles.get(sys.argv[1] if sys.argv[1:] else ""):
         role(*sys.argv[2:])
     else:
         main()

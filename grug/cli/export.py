@@ -19,7 +19,6 @@ from grug.huggingface.export.tokenizer import ExportedTokenizer, exported_tokeni
 from grug.rundir.directory import RunDirectory
 from grug.rundir.stored_config import stored_config, stored_launch
 from grug.storage import open_store
-from grug.train.tokenizer_files import TokenizerFiles
 
 # A long export must not be lost to an outage of a minute.
 _PATIENCE_SECONDS = 300.0
@@ -59,6 +58,9 @@ def _tokenizer(directory: RunDirectory, checkpoint: Checkpoint, resolved: Resolv
     name = resolved.config.trainer.data.tokenizer
     if name == BYTE_TOKENIZER:
         return exported_tokenizer(None, name)
+    # Imported here, because fsspec takes a sixth of the time of starting.
+    from grug.train.tokenizer_files import TokenizerFiles
+
     # A relative path means what it did to the launch.
     launched_in = stored_launch(directory, checkpoint.launch).get("cwd", "")
     with contextlib.chdir(launched_in) if os.path.isdir(launched_in) else contextlib.nullcontext():

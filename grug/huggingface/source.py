@@ -1,7 +1,7 @@
 """Reads a Hugging Face model onto a mesh, as the built-in trainer's `params`.
 
 A few threads each read some rows of the stored matrices, transpose them, and paste them into the shards on the devices.
-So the host holds only those threads' buffers, whatever the size of the model.
+So the host holds only a few buffers, whatever the size of the model.
 """
 
 import itertools
@@ -37,7 +37,9 @@ from grug.storage.retry import OnRetry
 _PREFIX = "params."
 # A disk is kept busy by fewer threads than a network, whose requests spend their time waiting.
 _DISK_THREADS, _NETWORK_THREADS = 4, 16
-_PIECE_BYTES = 8 << 20
+_PIECE_BYTES = 4 << 20
+# Up to this size, a process's part of an array is put together on the host. Pasting takes compiles, for each device.
+_ON_HOST_BYTES = 64 << 20
 
 
 def open_source(url: str, config: LaunchConfig, on_retry: OnRetry | None = None) -> "HuggingFaceSource":
@@ -102,8 +104,7 @@ class _Reader:
     def array(self, weight: StoredWeight, like: jax.ShapeDtypeStruct) -> Any:
         if like.sharding is None:
             whole = np.empty(weight.shape, like.dtype)
-            pieces = _pieces(weight, Box.whole(weight.shape), whole.itemsize)
-            list(self.pool.map(lambda piece: self._read(weight, piece, whole[piece.index]), pieces))
+            self._fill(weight, {Box.whole(weight.shape): whole})
             return whole
         is_offloaded = transfer.is_host_memory(like.sharding)
         on_devices = like.sharding.with_memory_kind("device") if is_offloaded else like.sharding
@@ -121,18 +122,34 @@ class _Reader:
             for device, index in sharding.addressable_devices_indices_map(weight.shape).items()
         ]
 
-        def load(piece: Box) -> None:
-            data = self._buffer("piece", piece.shape, dtype)
-            self._read(weight, piece, data)
+        def place(box: Box, data: np.ndarray) -> None:
             for shard in shards:
-                if common := shard.box.overlap(piece):
-                    shard.place(data[common.within(piece).index], common)
+                if common := shard.box.overlap(box):
+                    shard.place(data[common.within(box).index], common)
+
+        def paste(piece: Box) -> None:
+            self._read(weight, piece, data := self._buffer("piece", piece.shape, dtype))
+            place(piece, data)
 
         # Shards that differ only in their stored columns are read together.
-        rows = dict.fromkeys(_whole_rows(weight, shard.box) for shard in shards)
-        in_turn = itertools.zip_longest(*(_pieces(weight, box, dtype.itemsize) for box in rows))
-        list(self.pool.map(load, filter(None, itertools.chain.from_iterable(in_turn))))
+        rows = list(dict.fromkeys(_whole_rows(weight, shard.box) for shard in shards))
+        if len(rows) * rows[0].size * dtype.itemsize <= _ON_HOST_BYTES:
+            buffers = dict(zip(rows, self._buffer("shards", (len(rows), *rows[0].shape), dtype), strict=True))
+            self._fill(weight, buffers)
+            list(self.pool.map(place, rows, buffers.values()))
+        else:
+            in_turn = zip(*(_pieces(weight, box, dtype.itemsize) for box in rows), strict=True)
+            list(self.pool.map(paste, itertools.chain.from_iterable(in_turn)))
         return jax.make_array_from_single_device_arrays(weight.shape, sharding, [shard.array for shard in shards])
+
+    def _fill(self, weight: StoredWeight, buffers: Mapping[Box, np.ndarray]) -> None:
+        reads = [
+            self.pool.submit(self._read, weight, piece, buffer[piece.within(box).index])
+            for box, buffer in buffers.items()
+            for piece in _pieces(weight, box, buffer.itemsize)
+        ]
+        for read in reads:
+            read.result()
 
     def _read(self, weight: StoredWeight, piece: Box, target: np.ndarray) -> None:
         """Fill `target` with a piece of the trainer's array, which spans whole rows of the stored matrices."""

@@ -46,6 +46,7 @@ def test_transposing_equals_numpys_at_ragged_sizes():
 def test_any_sharding_gets_the_same_values_in_pieces_of_any_size(family, monkeypatch):
     expected, mesh = imported(SAMPLES / family), mesh_of(data=2, expert=2)
     monkeypatch.setattr(source, "_PIECE_BYTES", 1024)
+    monkeypatch.setattr(source, "_ON_HOST_BYTES", 1024)
     shardings = {
         "expert_up": NamedSharding(mesh, PartitionSpec(None, "expert", "data")),
         "expert_down": NamedSharding(mesh, PartitionSpec(None, None, None, "data"), memory_kind="pinned_host"),

@@ -5,7 +5,6 @@ the matrices that share their chunks. Threads fill the next bands while one is w
 """
 
 import math
-import threading
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,7 +28,7 @@ from grug.shapes import Weight
 SHARD_BYTES = 2 * 10**9
 # Only a weight that was split over very many devices has larger bands. Its chunks are then read more than once.
 _BAND_BYTES = SHARD_BYTES // 4
-_READ_AHEAD_BYTES = 64 << 20
+_READ_AHEAD_BYTES = 96 << 20
 _THREADS = 4
 
 
@@ -81,7 +80,6 @@ class ShardWriter:
         self._loader = loader
         self._dtype = np.dtype(dtype)
         self._pool = ThreadPoolExecutor(_THREADS, "grug-export")
-        self._own = threading.local()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -94,10 +92,15 @@ class ShardWriter:
         yield memoryview(self._header(bands))
         waiting = deque(bands)
         started: deque[tuple[np.ndarray, list[Future[None]]]] = deque()
+
+        def has_room_for(band: Band) -> bool:
+            """One to write and one to fill, and more while they are small."""
+            held = sum(len(data) for data, _ in started)
+            return len(started) < 2 or held + self._nbytes(band) <= _READ_AHEAD_BYTES
+
         spare = None
         while waiting or started:
-            # One to write and one to fill, and more while they are small.
-            while waiting and (len(started) < 2 or sum(len(data) for data, _ in started) < _READ_AHEAD_BYTES):
+            while waiting and has_room_for(waiting[0]):
                 band = waiting.popleft()
                 if spare is None or len(spare) != self._nbytes(band):
                     spare = staging_buffer(self._nbytes(band))
@@ -116,22 +119,27 @@ class ShardWriter:
         return band.box.size * self._dtype.itemsize
 
     def _fill(self, band: Band, chunk: Box, buffer: np.ndarray) -> None:
-        part, saved = chunk.overlap(band.box), np.dtype(band.leaf.dtype)
-        assert part is not None
-        if len(getattr(self._own, "buffer", ())) < part.size * saved.itemsize:
-            self._own.buffer = staging_buffer(part.size * saved.itemsize)
-        data = self._own.buffer[: part.size * saved.itemsize].view(saved).reshape(part.shape)
-        self._loader.read_chunk(band.leaf, chunk, {part: data}, shared=True)
-        place, shape = part.within(band.box).index, band.box.shape
-        try:
-            with np.errstate(over="raise"):
-                if not band.is_transposed:
-                    buffer.view(self._dtype).reshape(shape)[place] = data
-                    return
-                target = buffer.view(self._dtype).reshape(*shape[:-2], shape[-1], shape[-2]).swapaxes(-1, -2)[place]
+        shape, target = band.box.shape, buffer.view(self._dtype)
+        if band.is_transposed:
+            target = target.reshape(*shape[:-2], shape[-1], shape[-2]).swapaxes(-1, -2)
+        else:
+            target = target.reshape(shape)
+
+        def place(run: Box, data: np.ndarray) -> None:
+            if (part := run.overlap(band.box)) is None:
+                return
+            into, source = target[part.within(band.box).index], data[part.within(run).index]
+            if band.is_transposed:
                 for index in np.ndindex(part.shape[:-2]):
-                    transpose_into(target[index].T, data[index])
-        except FloatingPointError:
+                    transpose_into(into[index].T, source[index])
+            else:
+                into[...] = source
+
+        # Damage may look like an overflow, so the checksum has its say first.
+        overflows: list[str] = []
+        with np.errstate(all="ignore", over="call", call=lambda kind, flag: overflows.append(kind)):
+            self._loader.read_chunk(band.leaf, chunk, {}, shared=True, on_run=place)
+        if overflows:
             raise ConfigError(
                 f"--dtype {self._dtype.name}: {band.leaf.folder} has values that are too large for it. Use bfloat16."
-            ) from None
+            )
