@@ -131,7 +131,9 @@ def test_a_gap_that_grows_from_rounding_has_two_first_steps(hero, fork, data, te
 
 def test_a_gap_that_keeps_changing_its_sign_is_not_called_a_gain(hero, fork, text):
     trial = fork().launch().train(200, loss_plus(lambda step: -0.01 if step % 3 else 0.01))
-    assert "at step 101, and ends on both sides of it, 0.0036 lower on average" in text(hero, trial)
+    said = text(hero, trial)
+    assert "at step 101, and ends on both sides of it, 0.0036 lower on average" in said
+    assert "no difference in config, code or environment, so look at what is not recorded" in said
 
 
 def test_runs_without_common_steps_say_why_and_still_show_their_differences(hero, fork, data, text):
@@ -225,6 +227,20 @@ def test_memory_is_that_of_the_compared_steps_without_the_restore(tmp_path, data
         "highest_rank_bytes": {"before": 100 << 20, "after": 150 << 20},
         "median_rank_bytes": {"before": 100 << 20, "after": 125 << 20},
     }
+
+
+@pytest.mark.parametrize(("at", "last"), [(0, 9), (100, 102), (103, 300), (140, 160), (150, 151), (395, 450)])
+def test_reading_only_a_part_of_the_parent_changes_nothing(tmp_path, text, at, last):
+    def mib(step, rank):
+        return step * 37 % 101 + rank
+
+    hero = MadeUpRun(tmp_path / "hero").launch().train(180, mib=mib, sets={50: {"checkpoint.keep_last": "3"}})
+    hero.train(400, first=151, mib=mib, seconds=lambda step: step / 100)
+    trial = MadeUpRun(tmp_path / "trial", parent=hero, at=at).launch().train(last)
+    # With a third run that begins as early, every step is read.
+    stranger = MadeUpRun(tmp_path / "stranger").launch().train(1)
+    partly, wholly = (json.loads(text(hero, trial, *more, "--json"))["comparisons"][0] for more in ([], [stranger]))
+    assert partly == wholly and partly["memory"]
 
 
 def test_what_follows_from_being_another_run_is_left_out(pair, data):

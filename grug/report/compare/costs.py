@@ -1,7 +1,7 @@
 """Step time and host memory of two runs, over the same steps."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 import numpy as np
 
@@ -51,10 +51,7 @@ def compare_memory(before: Run, after: Run, steps: Steps) -> Row | None:
 
 def _rank_peaks(run: Run, first: int, last: int) -> list[int]:
     """The highest MiB of each rank during these steps."""
-    peaks: list[int] = []
-    for _, mib in memory_samples(run, first, last):
-        peaks = [*map(max, peaks, mib), *peaks[len(mib) :], *mib[len(peaks) :]]
-    return peaks
+    return list(map(max, zip_longest(*(mib for _, mib in memory_samples(run, first, last)), fillvalue=0)))
 
 
 def memory_samples(run: Run, first: int, last: int) -> list[tuple[float, list[int]]]:

@@ -52,9 +52,9 @@ class Overlays:
         title, first = "Loss" if is_loss else name, self._runs[0].label
         parts = [] if is_vector else [self._chart(title, columns, [*marks, self._not_finite(columns)])]
         if any(each.gap.any() for each in found):
-            of_what = "The largest gap among its elements" if is_vector else "The gap"
+            where = ", in the element where it is largest" if is_vector else ""
             signed = [EMPTY, *(Column(each.steps, each.gap) for each in found)]
-            parts += [tag("h3", f"{of_what} from {first}"), self._chart(f"{title}: gap", signed, marks, around=0)]
+            parts += [tag("h3", f"The gap from {first}{where}"), self._chart(f"{title}: gap", signed, marks, around=0)]
         if is_loss and any(((each.share > 0) & (each.share <= ROUNDING)).any() for each in found):
             shares = [Column(each.steps, each.share).where(each.share > 0) for each in found]
             parts += self._powers_of_ten(
@@ -139,9 +139,7 @@ class Overlays:
 
 
 def _value_axis(low: float, high: float, suffix: str) -> Axis:
-    """With as many digits as tell its ticks apart."""
+    # Five digits fit beside the axis. What is too fine for them is left to the chart of the gap.
     largest = max(abs(low), abs(high))
-    # A range that is too narrow for seven digits is left to the chart of the gap.
-    margin = max((high - low or largest or 1) / 20, largest * 1e-5, 1e-300)
-    digits = math.ceil(math.log10(max(largest / margin, 100))) + 1
-    return Axis(low - margin, high + margin, lambda value: f"{value:.{digits}g}{suffix}")
+    margin = max((high - low or largest or 1) / 20, largest * 1e-3, 1e-300)
+    return Axis(low - margin, high + margin, lambda value: f"{value:.5g}{suffix}".replace("e+0", "e"))

@@ -8,7 +8,8 @@ from grug.report.compare.runs import Run
 from grug.report.history import Row
 from grug.report.html.markup import Markup, note, section, table, tag
 
-_MOST_DIFFERENCES, _MOST_METRICS, _MOST_CHARTED_METRICS = 100, 50, 6
+_MOST_DIFFERENCES, _MOST_METRICS, _MOST_CHARTED_METRICS = 100, 200, 6
+_METRICS_IN_VIEW = 12
 
 
 def page_title(runs: Sequence[Run]) -> str:
@@ -31,13 +32,15 @@ def _answer(first: Run, run: Run, found: Row) -> Markup:
     facts = [*text.facts(first, run, found), *(f"warning: {each['message']}" for each in found["warnings"])]
     differences, more = text.difference_rows(found, _MOST_DIFFERENCES)
     heads = ["what differs", first.label, run.label, ""]
-    metrics = text.metric_rows(first, run, found, _MOST_METRICS)
+    metric_heads, metrics = text.metric_heads(first, run), text.metric_rows(first, run, found, _MOST_METRICS)
+    further = metrics[_METRICS_IN_VIEW:]
     return section(
         text.headline(first, run, found),
         tag("ul", *(tag("li", fact) for fact in facts)),
         table(heads, differences) if differences else tag("p", text.no_difference(found)),
         note(more) if more else "",
-        table(text.metric_heads(first, run), metrics) if metrics else "",
+        table(metric_heads, metrics[:_METRICS_IN_VIEW]) if metrics else "",
+        tag("details", tag("summary", f"{len(further)} more"), table(metric_heads, further)) if further else "",
         *map(note, text.metric_notes(first, run, found, _MOST_METRICS)),
     )
 

@@ -158,9 +158,13 @@ def _difference_lines(first: Run, run: Run, found: Row) -> list[str]:
 
 
 def no_difference(found: Row) -> str:
-    if any(warning["kind"] == "no_config" for warning in found["warnings"]):
+    if "no_config" in (kinds := {warning["kind"] for warning in found["warnings"]}):
         return "no config to compare"
-    return "no difference in config, code or environment"
+    said = "no difference in config, code or environment"
+    is_explained = any(found["skipped_steps"].values()) or "other_state" in kinds
+    if (loss := loss_of(found)) and loss["first_differing_step"] is not None and not is_explained:
+        said += ", so look at what is not recorded: packages, the data's contents, kernels that are not deterministic"
+    return said
 
 
 def difference_rows(found: Row, most: int) -> tuple[list[list[str]], str]:
