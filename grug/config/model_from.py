@@ -12,7 +12,7 @@ from grug.config.tree import DEFAULT, Leaf, Tree
 from grug.errors import ConfigError, GrugError
 from grug.pretrained.base import CONFIG, TOKENIZER, Folder
 from grug.pretrained.families import describe
-from grug.pretrained.folders import is_on_web, open_folder
+from grug.pretrained.folders import open_folder
 
 
 def settings_from_model(trainer: Tree, layers: Sequence[Tree], env: Mapping[str, str]) -> Tree:
@@ -25,8 +25,10 @@ def settings_from_model(trainer: Tree, layers: Sequence[Tree], env: Mapping[str,
         folder = open_folder(source.value, env)
         content = folder.read_json(CONFIG)
         if content is None:
-            hub = " For a model on the Hub, give its OWNER/NAME." if is_on_web(source.value) else ""
-            raise ConfigError(f"{folder.path(CONFIG)} does not exist. Give the folder of a Hugging Face model.{hub}")
+            raise ConfigError(
+                f"{folder.path(CONFIG)} does not exist. Give a Hugging Face model's folder, or its OWNER/NAME on the "
+                "Hub. `grug resume` continues a run without it."
+            )
         described = describe(content, folder.path(CONFIG), trainer["data"]["sequence"].value)
         tokenizer = _tokenizer(folder) if _is_open(trainer["data"]["tokenizer"]) else None
     except GrugError as error:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 
+from grug.errors import ConfigError
 from grug.pretrained.base import CONFIG, INDEX, WEIGHTS, Folder
 from grug.pretrained.stores import StoreFolder
 from grug.storage import open_store
@@ -40,4 +41,7 @@ def open_folder(
         from grug.pretrained.web import WebFolder
 
         return WebFolder(name, env, Policy(seconds, on_retry))
+    scheme, is_url, _ = name.partition("://")
+    if is_url and scheme.lower() not in ("file", "s3", "gs"):
+        raise ConfigError(f"{name}: grug reads no model from {scheme}://. Use a path, s3://, gs://, https:// or hf://.")
     return StoreFolder(open_store(name, env).patient(seconds, on_retry))

@@ -135,6 +135,7 @@ def test_a_window_counts_only_if_it_is_in_use_and_shorter_than_the_sequence(tmp_
         ("model", "<html>", "is not valid JSON"),
         ("model", "[]", "holds no JSON object"),
         ("model", "{}", "has no model_type=null"),
+        ("ftp://host/model", None, "reads no model from ftp://"),
         ("", None, "'' is not a directory"),
     ],
 )

@@ -135,6 +135,14 @@ def test_damage_ends_the_export_and_leaves_nothing(refusal):
     assert not Path("out").exists()
 
 
+def test_a_checkpoint_that_its_run_deletes_meanwhile_is_not_called_damaged(refusal, monkeypatch):
+    saved()
+    directory, checkpoint = manager.open_checkpoint("run")
+    monkeypatch.setattr("grug.cli.export.say", lambda text: manager.delete(directory, checkpoint))
+    assert "deleted its checkpoint of step 1 during the export" in refusal("out", code=1)
+    assert not Path("out").exists()
+
+
 def test_of_two_exports_to_one_folder_the_second_is_refused():
     with destination.filling(open_store("out"), ["a"], b"{}", print):
         with (
