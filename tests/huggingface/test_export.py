@@ -143,6 +143,7 @@ def test_a_checkpoint_that_its_run_deletes_meanwhile_is_not_called_damaged(refus
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_of_two_exports_to_one_folder_the_second_is_refused():
     with destination.filling(open_store("out"), ["a"], b"{}", print):
         with (

@@ -1,9 +1,5 @@
 """Both ways against the real `transformers`. `scripts/test-optional transformers` runs these."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from support import pretrained
@@ -15,6 +11,7 @@ import grug
 REASON = "optional: run scripts/test-optional transformers"
 torch = pytest.importorskip("torch", reason=REASON)
 transformers = pytest.importorskip("transformers", reason=REASON)
+samples = pytest.importorskip("support.write_sample", reason=REASON)
 
 TEXT = "the quick  brown fox\njumps over the naïve 言葉"
 LAYERS = {
@@ -39,7 +36,7 @@ def our_logits(cli, overrides, tokens):
 @pytest.mark.parametrize("family", pretrained.FAMILIES)
 def test_an_imported_model_computes_what_transformers_does_and_goes_back_with_its_tokenizer(cli, family):
     model, out = cli.folder / "model", cli.folder / "out"
-    subprocess.run([sys.executable, Path(__file__).parent / "programs/write_sample.py", family, model], check=True)
+    samples.write_sample(family, model)
     tokenizer, known = pretrained.write_tokenizer(model), np.load(model / "logits.npz")
     (corpus := cli.folder / "corpus.txt").write_text("".join(map(chr, known["tokens"].ravel() % 26 + 97)))
 

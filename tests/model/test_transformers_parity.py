@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 REASON = "optional: run scripts/test-optional transformers"
 torch = pytest.importorskip("torch", reason=REASON)
 transformers = pytest.importorskip("transformers", reason=REASON)
+samples = pytest.importorskip("support.write_sample", reason=REASON)
 
 TOLERANCE = 2e-5
 TOKENS = np.random.default_rng(0).integers(0, 256, (4, 24))
@@ -54,14 +55,8 @@ def theirs(preset):
     shared = {"num_key_value_heads": sizes["kv_heads"], "num_experts_per_tok": sizes["top_k"]}
     config = transformers.AutoConfig.for_model(family, **THEIR_SMALL, **shared, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
-    torch.manual_seed(0)
+    samples.randomize(model)
     with torch.no_grad():
-        # The usual initial values would hide mistakes: gains of 1, and layers that add almost nothing.
-        for name, value in model.named_parameters():
-            if value.ndim == 1:
-                value.uniform_(0.5, 1.5)
-            else:
-                value.normal_(std=0.02 if "embed" in name else value.shape[-1] ** -0.5)
         logits = model(torch.from_numpy(TOKENS)).logits.numpy()
     return renamed({name: value.numpy() for name, value in model.state_dict().items()}), logits
 

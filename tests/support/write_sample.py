@@ -27,19 +27,28 @@ SAMPLES = {
     "olmoe": ({"num_experts": 4, "intermediate_size": 12, "num_experts_per_tok": 3}, torch.float32, {}),
 }
 
-if __name__ == "__main__":
-    family, folder = sys.argv[1], Path(sys.argv[2])
+
+@torch.no_grad()
+def randomize(model):
+    """The usual initial values would hide mistakes: gains of 1, and layers that add almost nothing."""
+    torch.manual_seed(0)
+    for name, value in model.named_parameters():
+        if value.ndim == 1:
+            value.uniform_(0.5, 1.5)
+        else:
+            value.normal_(std=0.02 if "embed" in name else value.shape[-1] ** -0.5)
+
+
+@torch.no_grad()
+def write_sample(family, folder):
     settings, dtype, saving = SAMPLES[family]
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SMALL | settings))
-    torch.manual_seed(0)
-    with torch.no_grad():
-        # The usual initial values would hide mistakes: gains of 1, and layers that add almost nothing.
-        for name, value in model.named_parameters():
-            if value.ndim == 1:
-                value.uniform_(0.5, 1.5)
-            else:
-                value.normal_(std=0.02 if "embed" in name else value.shape[-1] ** -0.5)
-        model.to(dtype).save_pretrained(folder, **saving)
-        tokens = torch.randint(0, 256, (4, 6))
-        logits = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(tokens).logits
+    randomize(model)
+    model.to(dtype).save_pretrained(folder, **saving)
+    tokens = torch.randint(0, 256, (4, 6))
+    logits = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(tokens).logits
     np.savez(folder / "logits.npz", tokens=tokens.numpy(), logits=logits.numpy())
+
+
+if __name__ == "__main__":
+    write_sample(sys.argv[1], Path(sys.argv[2]))
