@@ -139,7 +139,7 @@ def test_a_checkpoint_that_is_deleted_during_the_read_is_not_called_damaged(tmp_
         ({"subtree": ["params"]}, "give one name"),
         ({"like": "params"}, "like= is a str with no arrays"),
         ({"like": 3}, "For a step, write step=3."),
-        ({"like": {"half": jnp.ones(2)}}, "within subtree=.\n  moments (7 arrays): only in the checkpoint"),
+        ({"like": {"half": jnp.ones(2)}}, "within subtree=.\n  moments (7 arrays, such as moments.0.count): only"),
         ({"like": jnp.ones(3), "subtree": "half"}, "half: saved as bfloat16[2], now float32[3]"),
         ({"like": jnp.ones(2, int), "subtree": "half"}, "Only floating types are cast"),
     ],

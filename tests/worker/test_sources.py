@@ -187,7 +187,7 @@ def test_one_side_may_hold_nothing_but_the_subtree(source, saved, init_state, ta
         ({"params": weights() | {"c": 1.0}}, ["params"], "\n  params.c: only in the checkpoint"),
         ({"params": weights() | {"b": jnp.zeros(3)}}, ["params"], "params.b: saved as float32[3], now float32[2]"),
         ({"params": weights(0, jnp.int32)}, ["params"], "params.b: saved as int32[2], now float32[2]"),
-        ({"params": weights()}, [], "\n  moments (5 arrays): not in the checkpoint"),
+        ({"params": weights()}, [], "\n  moments (5 arrays, such as moments.0.count): not in the checkpoint"),
     ],
 )
 def test_a_mismatch_that_was_not_asked_for_is_an_error(source, saved, only, message):

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
@@ -15,6 +15,9 @@ from grug.text import count, hosts_text
 _KEY = re.compile(r"""\.([^.\[]*)|\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]|\[(.*?)\](?=[.\[]|$)""", re.DOTALL)
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]*)")
 _MOST_SUGGESTED = 12
+
+# The names that each entry of a summary stands for, by the entry's keys.
+_Groups = dict[tuple[str, ...], list[str]]
 
 
 def keys_of(path: str) -> tuple[str | int, ...]:
@@ -69,19 +72,26 @@ def suggest_subtree(wrong: str, names: Iterable[str]) -> str:
     return f"It has {hosts_text(beside, _MOST_SUGGESTED)}."
 
 
-def summarise(chosen: Collection[str], names: Iterable[str]) -> list[str]:
+def summarise(chosen: Collection[str], names: Iterable[str], examples: bool = False) -> list[str]:
     """Names every one of `chosen`, and no other of `names`, in few words.
 
     A subtree that is chosen whole is named once, and so is the same part of several layers: `layers.{0-47}.bias`.
+    With `examples`, each such group shows one name in full.
     """
     spared = {subtree for name in set(names) - set(chosen) for subtree in _ancestors(name)}
-    groups = Counter(tuple(next((s for s in _ancestors(n) if s not in spared), n).split(".")) for n in chosen)
+    groups: _Groups = defaultdict(list)
+    for name in chosen:
+        groups[tuple(next((each for each in _ancestors(name) if each not in spared), name).split("."))].append(name)
     for position in reversed(range(max(map(len, groups), default=0))):
         groups = _merge_numbers(groups, position)
-    return [
-        (".".join(keys) or "(root)") + (f" ({count(arrays, 'array')})" if arrays > 1 else "")
-        for keys, arrays in groups.items()
-    ]
+    return [_group_text(".".join(keys), members, examples) for keys, members in groups.items()]
+
+
+def _group_text(name: str, members: list[str], example: bool) -> str:
+    if len(members) == 1:
+        return members[0] if example and name else name or "(root)"
+    such_as = f", such as {members[0]}" if example else ""
+    return f"{name} ({count(len(members), 'array')}{such_as})"
 
 
 def _ancestors(name: str) -> Iterator[str]:
@@ -90,18 +100,18 @@ def _ancestors(name: str) -> Iterator[str]:
     yield name
 
 
-def _merge_numbers(groups: Counter[tuple[str, ...]], position: int) -> Counter[tuple[str, ...]]:
+def _merge_numbers(groups: _Groups, position: int) -> _Groups:
     alike: defaultdict[Any, dict[int, tuple[str, ...]]] = defaultdict(dict)
     for keys in groups:
         if position < len(keys) and (key := _NUMBERED.fullmatch(keys[position])):
             alike[keys[:position], key[1], keys[position + 1 :]][int(key[2])] = keys
         else:
             alike[keys, None, None][0] = keys
-    merged: Counter[tuple[str, ...]] = Counter()
+    merged: _Groups = {}
     for (before, stem, after), members in alike.items():
         first, *more = members.values()
         name = (*before, f"{stem}{{{_spans(sorted(members))}}}", *after) if more else first
-        merged[name] = sum(groups[keys] for keys in members.values())
+        merged[name] = [each for keys in members.values() for each in groups[keys]]
     return merged
 
 

@@ -64,8 +64,8 @@ def select(place: str, state: Names, stored: Names, compare: Compare, terms: Ter
     misfits = [f"{state[path] or '(root)'}: {why}" for path, why in found.items() if isinstance(why, str)]
     advice = [terms.advice_on_types] if misfits else []
     if (pairing.lacking or pairing.surplus) and not (terms.may_lack and pairing.taken):
-        misfits += [f"{name}: not in the checkpoint" for name in _summary(pairing.lacking, state)]
-        misfits += [f"{name}: only in the checkpoint" for name in _summary(pairing.surplus, stored)]
+        misfits += [f"{name}: not in the checkpoint" for name in _summary(pairing.lacking, state, examples=True)]
+        misfits += [f"{name}: only in the checkpoint" for name in _summary(pairing.surplus, stored, examples=True)]
         advice.append("It has none of this state's arrays." if terms.may_lack else terms.advice_on_leaves)
         advice += _subtrees_that_fit(state, stored, aliases) if terms.is_init_source and not terms.subtrees else []
     if misfits:
@@ -135,8 +135,8 @@ def _renamed(values: Mapping[str, T], taken: Mapping[str, str]) -> dict[str, T]:
     return {path: values[key] for path, key in taken.items() if key in values}
 
 
-def _summary(chosen: list[str], names: Names) -> list[str]:
-    return summarise([names[key] for key in chosen], names.values())
+def _summary(chosen: list[str], names: Names, examples: bool = False) -> list[str]:
+    return summarise([names[key] for key in chosen], names.values(), examples)
 
 
 def _changes(state: Names, stored: Names, taken: Mapping[str, str], casts: Mapping[str, Cast]) -> list[str]:
