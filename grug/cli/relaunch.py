@@ -10,7 +10,9 @@ from grug.checkpoint.catalog import Checkpoint
 from grug.cli.arguments import Arguments, schema
 from grug.cli.launch import destination, submit_and_show, warn_of_ignored_settings
 from grug.cli.printing import say, warn
+from grug.config.env.settings import shell_settings
 from grug.config.loading import load
+from grug.config.parsing.overrides import split_overrides
 from grug.config.resolved import Resolved
 from grug.config.stored_passwords import require_passwords, with_passwords
 from grug.errors import ConfigError
@@ -99,12 +101,25 @@ def _prepare(arguments: Arguments, launch: dict[str, Any], resolved: Resolved) -
     """Go to the launch's folder. Returns where to submit the run, or None to run it here."""
     for warning in resolved.warnings:
         warn(warning)
+    if names := _ignored_variables(arguments, resolved):
+        warn(
+            f"this shell's {', '.join(names)} will not reach the workers, which get the run's stored environment. "
+            f"To change that, add the override env.{names[0]}=VALUE."
+        )
     try:
         os.chdir(launch["cwd"])
     except OSError:
         warn(f"it was launched in {launch['cwd']}, which is not here. Using this folder.")
     was_submitted = "job" in launch and not resolved.config.cluster.on_this_machine
     return destination(arguments) or (launch["job"]["address"] if was_submitted else None)
+
+
+def _ignored_variables(arguments: Arguments, resolved: Resolved) -> list[str]:
+    """Those that `grug run` would take from this shell, and that the run does not have as they are here."""
+    known = {(setting.name, setting.value) for setting in resolved.environment}
+    typed = {key for key, _ in split_overrides(arguments.overrides, [])}
+    captured = shell_settings(os.environ, (), only_named=False)
+    return [each.name for each in captured if (each.name, each.value) not in known and f"env.{each.name}" not in typed]
 
 
 def _checked(resolved: Resolved, address: str | None) -> Resolved:

@@ -63,6 +63,15 @@ def test_a_new_runs_settings_are_said_to_be_ignored_only_when_they_are_given_for
     assert ignored_settings(load(edited, ["run.dir=new"]), {"run.init_step"}) is None
 
 
+def test_a_variable_that_a_fork_or_a_resume_does_not_take_from_the_shell_is_named(grug, monkeypatch):
+    monkeypatch.setenv("MALLOC_CONF", "dirty_decay_ms:0")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    for words in (["fork", "run", "fork", "run.steps=9"], ["resume", "run", "--from", 1]):
+        [warning] = [line for line in grug(*words, code=2).splitlines() if "this shell's" in line]
+        assert "MALLOC_CONF" in warning and "XLA_FLAGS" not in warning
+    assert "MALLOC_CONF" not in grug("resume", "run", "--from", 1, "env.MALLOC_CONF=narenas:3", code=2)
+
+
 def test_a_source_of_another_step_than_init_step_is_warned_of(grug):
     stored, said = stored_config(RunDirectory.existing("fork")), []
     for step in (7, 0, 3):

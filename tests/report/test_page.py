@@ -1,17 +1,12 @@
 """The page of `grug report --html`, as headless Chromium draws it."""
 
-import html
-import json
-import os
 import re
-import shutil
-import subprocess
 import tarfile
 
 import pytest
+from support.browser import seen_by
 from support.harness import ROOT
 from support.large_run import LEAKING_RANK, RANKS, SLOW_RANK, write_large_run
-from support.namespaces import ISOLATED, can_isolate
 
 from grug.cli.main import main
 from grug.rundir.directory import RunDirectory
@@ -52,21 +47,7 @@ onload = () => {
 
 
 def look(folder, width):
-    browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if browser is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH")
-    (folder / "look.html").write_text(LOOK % width)
-    quiet = ["--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    quiet += ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    flags = ["--headless", "--disable-gpu", "--allow-file-access-from-files", "--virtual-time-budget=20000", *quiet]
-    flags += [f"--user-data-dir={folder}/profile"]
-    if os.geteuid() == 0:
-        flags.append("--no-sandbox")
-    command = [*(ISOLATED if can_isolate() and os.geteuid() == 0 else ()), browser, *flags]
-    done = subprocess.run([*command, "--dump-dom", (folder / "look.html").as_uri()], capture_output=True, text=True)
-    found = re.search(r"<pre>(.+?)</pre>", done.stdout, re.DOTALL)
-    assert found, done.stderr
-    return json.loads(html.unescape(found[1]))
+    return seen_by(folder, LOOK % width)
 
 
 @pytest.fixture(scope="module")
