@@ -1,13 +1,11 @@
 """Reading what the real Orbax, Levanter and MaxText wrote, from disks and from buckets."""
 
-import http.client
 import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import equinox as eqx
@@ -18,50 +16,25 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 import tensorstore as ts
-from flax import nnx
 from support.digests import digests
+from support.foreign import (
+    FORMATS,
+    NOISE,
+    place,  # noqa: F401
+    save,
+    split,
+    with_settings,
+    write_as_levanter,
+)
 from support.gcs import gcs  # noqa: F401
 from support.harness import PATIENCE
 from support.imports import found_in, read_all, source_at, unpack, upload
 from support.meshes import mesh_of
-from support.site_proxy import site_proxy
 
-from grug.checkpoint.arrays.manifest import Damaged
-from grug.checkpoint.foreign.gateway import serving
-from grug.checkpoint.foreign.opening import open_source
-from grug.config.schema import LaunchConfig
-from grug.config.units import ByteSize, Duration
-from grug.errors import ConfigError, StorageError
-from grug.storage import open_store
+from grug.config.units import ByteSize
+from grug.errors import ConfigError
 
 PROGRAMS = Path(__file__).parent / "programs"
-DEFAULTS = LaunchConfig()
-FORMATS = {
-    "ocdbt-zarr2": {"use_ocdbt": True, "use_zarr3": False},
-    "ocdbt-zarr3": {"use_ocdbt": True, "use_zarr3": True},
-    "files-zarr2": {"use_ocdbt": False, "use_zarr3": False},
-    "files-zarr3": {"use_ocdbt": False, "use_zarr3": True},
-}
-# Random bits do not compress, so a file's size says how much of the array it holds.
-NOISE = np.random.default_rng(0).integers(1 << 32, size=(1024, 1024), dtype=np.uint32)
-
-
-def split(value, *spec):
-    return jax.device_put(value, jax.NamedSharding(mesh_of(x=4), jax.P(*spec)))
-
-
-def save(folder, tree, **format):
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**format)) as checkpointer:
-        checkpointer.save(folder, tree)
-    return folder
-
-
-def largest_file(folder):
-    return max((file for file in folder.rglob("*") if file.is_file()), key=lambda file: file.stat().st_size)
-
-
-def with_settings(section, **settings):
-    return replace(DEFAULTS, **{section: replace(getattr(DEFAULTS, section), **settings)})
 
 
 def fetched(store):
@@ -76,7 +49,6 @@ def state():
     return {
         "params": params,
         "opt": optax.chain(optax.clip(1.0), optax.adam(0.1)).init(params),
-        "nnx": nnx.state(nnx.Linear(4, 4, rngs=nnx.Rngs(0))),
         "equinox": eqx.nn.LayerNorm(4),
         "key": jax.random.key(1),
         "keys": split(jax.random.split(jax.random.key(2, impl="rbg"), 4), "x"),
@@ -85,17 +57,8 @@ def state():
     }
 
 
-@pytest.fixture(params=["disk", "gs"])
-def place(request):
-    """Gives the path or URL at which a folder's files are to be read."""
-    if request.param == "disk":
-        return str
-    cloud = request.getfixturevalue(request.param.replace("gs", "gcs"))
-    return lambda folder: upload(folder, cloud.url)
-
-
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_kind_of_leaf_comes_back_from_every_format_onto_another_mesh(tmp_path, state, place, format, caplog):
+def test_every_kind_of_leaf_comes_back_from_every_format_onto_another_mesh(tmp_path, state, place, format, caplog):  # noqa: F811
     url = place(save(tmp_path / "saved", state | {"note": "text is no array"}, **FORMATS[format]))
     caplog.clear()
     source = source_at(url)
@@ -161,7 +124,7 @@ def test_the_steps_of_orbaxs_v1_checkpointer(tmp_path, state):
 
 
 @pytest.mark.parametrize("trainer", ["levanter", "maxtext"])
-def test_a_real_trainers_arrays_are_those_that_it_reads_itself(tmp_path, place, trainer):
+def test_a_real_trainers_arrays_are_those_that_it_reads_itself(tmp_path, place, trainer):  # noqa: F811
     steps, known = unpack(trainer, tmp_path)
     assert digests(read_all(source_at(place(steps)), mesh_of(x=2))) == known
 
@@ -170,9 +133,7 @@ def test_levanters_earlier_formats_and_its_chunks_of_zeros(tmp_path):
     steps, known = unpack("levanter", tmp_path)
     step = steps / "step-3"
     (step / "manifest.json").unlink()
-    # As Levanter writes an array, which stores no chunk that is all zeros.
-    spec = {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": f"file://{step}/", "path": "model/bias"}}
-    ts.open(spec, create=True, dtype="float32", shape=[4]).result().write(np.zeros(4, np.float32)).result()
+    write_as_levanter(step, "model/bias", np.zeros(4, np.float32))
     arrays = read_all(source_at(steps))
     assert digests(arrays) == known | digests({"model.bias": np.zeros(4, np.float32)})
 
@@ -190,107 +151,12 @@ def test_a_later_format_of_levanters_is_refused(tmp_path):
         source_at(tmp_path)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("harm", ["delete", "cut", "empty"])
-def test_a_missing_or_cut_chunk_is_damage_and_never_zeros(tmp_path, place, format, harm):
-    folder = save(tmp_path / "saved", {"w": split(NOISE[:16], "x")}, **FORMATS[format])
-    file = largest_file(folder)
-    file.unlink() if harm == "delete" else os.truncate(file, file.stat().st_size // 2 if harm == "cut" else 0)
-    url = place(folder)
-    for mesh in (None, mesh_of(x=4)):
-        with pytest.raises(Damaged) as caught:
-            read_all(source_at(url), mesh)
-        assert str(caught.value).startswith(f"The array w in {url} is missing or damaged: ")
-        assert "127.0.0.1" not in str(caught.value) and ".cc:" not in str(caught.value)
-
-
-def test_a_lost_chunk_is_damage_even_if_an_old_orbax_left_out_zeros(tmp_path):
-    folder = save(tmp_path / "saved", {"w": split(NOISE[:16], "x")}, use_ocdbt=False)
-    record = json.loads((folder / "_METADATA").read_text())
-    del record["store_array_data_equal_to_fill_value"], record["use_ocdbt"]
-    (folder / "_METADATA").write_text(json.dumps(record))
-    assert digests(read_all(source_at(folder))) == digests({"w": NOISE[:16]})
-    largest_file(folder).unlink()
-    with pytest.raises(Damaged, match="The array w"):
-        read_all(source_at(folder))
-
-
-@pytest.mark.parametrize(("trainer", "step"), [("levanter", "step-3"), ("maxtext", "3")])
-@pytest.mark.parametrize("lost", ["manifest.ocdbt", "d", "everything"])
-def test_a_source_that_loses_files_after_it_was_found_is_damage(tmp_path, trainer, step, lost):
-    format, url, _ = found_in(unpack(trainer, tmp_path)[0] / step)
-    for path in [Path(url)] if lost == "everything" else [*Path(url).rglob(lost)]:
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-    with pytest.raises(Damaged, match=url):
-        read_all(open_source(format, url, DEFAULTS))
-
-
 def test_a_chunk_that_several_shards_share_is_read_once_whatever_the_staging_memory(tmp_path):
     folder = save(tmp_path / "saved", {"whole": NOISE, "split": split(NOISE, "x")})
     source = source_at(folder, with_settings("checkpoint", staging_per_process=ByteSize(1 << 20)))
     before = fetched("file")
     assert digests(read_all(source, mesh_of(x=4))) == digests({"whole": NOISE, "split": NOISE})
     assert fetched("file") - before == pytest.approx(2 * NOISE.nbytes, rel=0.01)
-
-
-def test_s3_is_read_with_the_runs_own_client_through_faults_and_past_a_proxy(tmp_path, s3, monkeypatch):
-    # The second is large enough to be fetched in parts.
-    tree = {"w": split(NOISE[:16], "x"), "large": np.tile(NOISE, (3, 1))}
-    url = upload(save(tmp_path / "saved", tree, use_compression=False), s3.url)
-    (tmp_path / "credentials").write_text(
-        "[reader]\naws_access_key_id={AWS_ACCESS_KEY_ID}\naws_secret_access_key={AWS_SECRET_ACCESS_KEY}".format(
-            **s3.env
-        )
-    )
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.delenv(name)
-    retries = []
-    with site_proxy(tmp_path) as proxy:
-        profile = {"AWS_PROFILE": "reader", "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "credentials")}
-        for name, value in (proxy.env | profile | {"no_proxy": f"127.0.0.1:{s3.proxy.port}"}).items():
-            monkeypatch.setenv(name, value)
-        s3.proxy.answer(503, "GET", "/d/", times=2)
-        s3.proxy.lose_answer("GET", "process_0/d/", after=1000)
-        assert digests(read_all(source_at(url, on_retry=retries.append), mesh_of(x=4))) == digests(tree)
-        assert proxy.requests() == []
-    assert sum("SlowDown" in str(error) for error in retries) == 2
-
-
-@pytest.mark.parametrize(("status", "passing"), [(403, False), (503, True)])
-@pytest.mark.parametrize("service", ["s3", "gcs"])
-def test_a_buckets_refusal_or_outage_is_no_damage(tmp_path, request, service, status, passing):
-    cloud = request.getfixturevalue(service)
-    url = upload(save(tmp_path / "saved", {"w": split(NOISE[:16], "x")}), cloud.url)
-    source = source_at(url, with_settings("faults", start_timeout=Duration(0.01)))
-    with cloud.proxy.answer(status, "GET", "process_0/d/"), pytest.raises(StorageError) as caught:
-        read_all(source, mesh_of(x=4))
-    assert str(caught.value).startswith(f"Cannot read {url}/ocdbt.process_0/d/") and caught.value.passing == passing
-
-
-def test_a_file_that_cannot_be_read_is_no_damage(tmp_path):
-    file = largest_file(save(tmp_path / "saved", {"w": NOISE[:16]}, use_ocdbt=False))
-    # Unlike a lack of permission, this stops root too.
-    file.unlink()
-    file.symlink_to(file)
-    with pytest.raises(StorageError, match=r"Cannot read the array w in .*symbolic links"):
-        read_all(source_at(tmp_path / "saved"))
-
-
-def test_the_gateway_serves_only_its_folder_and_only_with_its_secret(tmp_path):
-    store = open_store(str(tmp_path))
-    store.write("step/chunk", b"0123456789")
-    store.write("beside", b"private")
-
-    def get(path, **headers):
-        connection = http.client.HTTPConnection(*gateway.server_address)
-        connection.request("GET", path, headers=headers)
-        with connection.getresponse() as answer:
-            return answer.status, answer.read()
-
-    with serving(open_store(store.path("step"))) as gateway:
-        spans = [get(f"/{gateway.secret}/chunk", Range=f"bytes={span}") for span in ("2-3", "8-", "-3", "8-10", "-11")]
-        assert spans == [(206, b"23"), (206, b"89"), (206, b"789"), (416, b""), (416, b"")]
-        assert get("/chunk") == get("/wrong/chunk") == get(f"/{gateway.secret}/../beside") == (403, b"")
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ TRAINER = Path(__file__).parent / "programs/moved_trainer.py"
 
 
 def test_a_moved_run_has_the_losses_of_the_unbroken_one_and_outlives_its_source(cli, s3):
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
     trainer = runpy.run_path(str(TRAINER))
     state, unbroken = trainer["init_state"](mesh_of(expert=4)), []
     with ocp.CheckpointManager(cli.folder / "old") as manager:

@@ -59,6 +59,8 @@ class Gateway(ThreadingTCPServer):
         secret, _, key = path.removeprefix("/").partition("/")
         if not secrets.compare_digest(secret.encode(), self.secret.encode()) or {"", ".", ".."} & {*key.split("/")}:
             return _Answer(HTTPStatus.FORBIDDEN)
+        if self.failure:
+            return _Answer(HTTPStatus.FORBIDDEN)
         try:
             if ends := re.fullmatch(r"bytes=([0-9]*)-([0-9]*)", span):
                 return self._read_span(key, *ends.groups()) or _Answer(HTTPStatus.NOT_FOUND)

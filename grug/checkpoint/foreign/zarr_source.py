@@ -50,7 +50,7 @@ class ZarrSource:
         self._types: dict[str, jax.ShapeDtypeStruct] | None = None
 
     def arrays(self) -> Mapping[str, jax.ShapeDtypeStruct]:
-        async def describe(name: str, kvstores: KvStores) -> jax.ShapeDtypeStruct:
+        async def describe(name: str, kvstores: KvStores, window: _Window) -> jax.ShapeDtypeStruct:
             array = await ts.open(self._spec(name, kvstores), read=True, context=kvstores.context)
             data = jax.ShapeDtypeStruct(array.shape, array.dtype.numpy_dtype)
             if impl := self._stored[name].key_impl:
@@ -63,9 +63,7 @@ class ZarrSource:
         return self._types
 
     def read(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
-        window = _Window(self._window_bytes)
-
-        async def read_one(name: str, kvstores: KvStores) -> Any:
+        async def read_one(name: str, kvstores: KvStores, window: _Window) -> Any:
             impl, sharding = self._stored[name].key_impl, wanted[name].sharding
             spec, context = self._spec(name, kvstores), kvstores.context
             array = await ts.open(spec, read=True, context=context)
@@ -98,18 +96,22 @@ class ZarrSource:
             "fill_missing_data_reads": stored.omits_zeros and stored.ocdbt,
         }
 
-    def _for_each(self, names: Iterable[str], work: Callable[[str, KvStores], Awaitable[T]]) -> dict[str, T]:
+    def _for_each(self, names: Iterable[str], work: Callable[[str, KvStores, "_Window"], Awaitable[T]]) -> dict[str, T]:
+        turns, window = asyncio.Semaphore(_ARRAYS_AT_ONCE), _Window(self._window_bytes)
+
+        async def run(name: str, kvstores: KvStores) -> tuple[str, T]:
+            async with turns, window.holding(0):
+                with kvstores.reading(f"the array {name}"):
+                    return name, await work(name, kvstores, window)
+
         async def run_all(kvstores: KvStores) -> dict[str, T]:
-            # The first failure is raised. The reads that it cancels would each log another.
-            asyncio.get_running_loop().set_exception_handler(lambda loop, context: None)
-            turns = asyncio.Semaphore(_ARRAYS_AT_ONCE)
-
-            async def run(name: str) -> tuple[str, T]:
-                async with turns:
-                    with kvstores.reading(f"the array {name}"):
-                        return name, await work(name, kvstores)
-
-            return dict(await asyncio.gather(*map(run, names)))
+            try:
+                return dict(await asyncio.gather(*(run(name, kvstores) for name in names)))
+            finally:
+                # After a failure, the reads under way must end first: TensorStore reports to this loop when they do.
+                await window.close()
+                while others := asyncio.all_tasks() - {asyncio.current_task()}:
+                    await asyncio.gather(*others, return_exceptions=True)
 
         with connected(self._store) as kvstores, on_single_devices():
             return asyncio.run(run_all(kvstores))
@@ -131,17 +133,27 @@ class _Window:
     def __init__(self, size: int) -> None:
         self._size = size
         self._held = 0
+        self._closed = False
         self._changed = asyncio.Condition()
 
     async def wait_for_bytes(self, requested_bytes: int) -> None:
         async with self._changed:
-            await self._changed.wait_for(lambda: not self._held or self._held + requested_bytes <= self._size)
+            await self._changed.wait_for(
+                lambda: self._closed or not self._held or self._held + requested_bytes <= self._size
+            )
+            if self._closed:
+                raise asyncio.CancelledError
             self._held += requested_bytes
 
     async def release_bytes(self, requested_bytes: int) -> None:
         async with self._changed:
             self._held -= requested_bytes
             self._changed.notify_all()
+
+    async def close(self) -> None:
+        """Cancel the reads that have not begun."""
+        self._closed = True
+        await self.release_bytes(0)
 
     @contextlib.asynccontextmanager
     async def holding(self, size: int) -> AsyncIterator[None]:
