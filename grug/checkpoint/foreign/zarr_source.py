@@ -20,7 +20,7 @@ from grug.storage import Store
 T = TypeVar("T")
 
 _ARRAYS_AT_ONCE = 64
-_WINDOW_BYTES = 256 << 20
+_WINDOW_BYTES = 128 << 20
 # A chunk in flight is held as stored, as decoded, and as part of a shard.
 _COPIES = 3
 
