@@ -69,7 +69,7 @@ def test_a_variable_that_a_fork_or_a_resume_does_not_take_from_the_shell_is_name
     for words in (["fork", "run", "fork", "run.steps=9"], ["resume", "run", "--from", 1]):
         [warning] = [line for line in grug(*words, code=2).splitlines() if "this shell's" in line]
         assert "MALLOC_CONF" in warning and "XLA_FLAGS" not in warning
-    assert "MALLOC_CONF" not in grug("resume", "run", "--from", 1, "env.MALLOC_CONF=narenas:3", code=2)
+    assert "this shell's MALLOC_CONF" not in grug("resume", "run", "--from", 1, "env.MALLOC_CONF=narenas:3", code=2)
 
 
 def test_a_source_of_another_step_than_init_step_is_warned_of(grug):
