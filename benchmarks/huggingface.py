@@ -23,7 +23,7 @@ from measure import GRUG, Cost, cost_of, interleaved, judge, spread
 
 # A layer takes 52 MiB in float32.
 MODEL = {"hidden": 1024, "heads": 8, "kv_heads": 2, "head_dim": 64, "experts": 4, "expert_hidden": 1024, "vocab": 1024}
-LAYERS = {"200 MiB": 4, "2 GiB": 40}
+LAYERS = {"200 MiB": 4, "1 GiB": 20, "2 GiB": 40}
 SELF = (sys.executable, __file__)
 TARGET = 1.5
 

@@ -58,8 +58,10 @@ def test_a_step_is_exported_with_its_own_launchs_config_in_the_type_asked_for():
     assert (config["router_aux_loss_coef"], config["dtype"], config["eos_token_id"]) == (0.25, "bfloat16", None)
 
 
-def test_shards_stay_within_their_size_and_the_index_lists_them():
-    params, limit = saved(), 100_000
+@pytest.mark.parametrize("limit", [100_000, 1_000_000])
+def test_shards_stay_within_their_size_and_the_index_lists_them(limit, monkeypatch):
+    monkeypatch.setattr("grug.huggingface.export.weights._READ_AHEAD_BYTES", 0)
+    params = saved()
     directory, checkpoint = manager.open_checkpoint("run")
     exporter = Exporter(directory.store, checkpoint.key, load("tiny", shell={}).config)
     exporter.write(open_store("out"), exported_tokenizer(None, "bytes"), None, print, shard_bytes=limit)

@@ -28,7 +28,7 @@ from grug.shapes import Weight
 SHARD_BYTES = 2 * 10**9
 # Only a weight that was split over very many devices has larger bands. Its chunks are then read more than once.
 _BAND_BYTES = SHARD_BYTES // 4
-_READ_AHEAD_BYTES = 96 << 20
+_READ_AHEAD_BYTES = 64 << 20
 _THREADS = 4
 
 
@@ -90,27 +90,28 @@ class ShardWriter:
     def pieces(self, bands: Sequence[Band]) -> Iterator[memoryview]:
         """Each is valid until the next is asked for."""
         yield memoryview(self._header(bands))
-        waiting = deque(bands)
-        started: deque[tuple[np.ndarray, list[Future[None]]]] = deque()
+        # The bands take turns in one buffer. Two of the usual size fit, so one is filled while the other is written.
+        sizes = sorted(map(self._nbytes, bands))
+        ring = staging_buffer(max(_READ_AHEAD_BYTES, sizes[-1], 2 * sizes[len(sizes) // 2]))
+        started: deque[tuple[slice, list[Future[None]]]] = deque()
 
-        def has_room_for(band: Band) -> bool:
-            """One to write and one to fill, and more while they are small."""
-            held = sum(len(data) for data, _ in started)
-            return len(started) < 2 or held + self._nbytes(band) <= _READ_AHEAD_BYTES
-
-        spare = None
-        while waiting or started:
-            while waiting and has_room_for(waiting[0]):
-                band = waiting.popleft()
-                if spare is None or len(spare) != self._nbytes(band):
-                    spare = staging_buffer(self._nbytes(band))
-                chunks = band.box.cells(band.leaf.chunk)
-                started.append((spare, [self._pool.submit(self._fill, band, chunk, spare) for chunk in chunks]))
-                spare = None
-            spare, fills = started.popleft()
+        def oldest() -> memoryview:
+            span, fills = started.popleft()
             for fill in fills:
                 fill.result()
-            yield spare.data
+            return ring[span].data
+
+        end = 0
+        for band in bands:
+            start = end if end + self._nbytes(band) <= len(ring) else 0
+            end = start + self._nbytes(band)
+            while any(span.start < end and start < span.stop for span, _ in started):
+                yield oldest()
+            chunks = band.box.cells(band.leaf.chunk)
+            fills = [self._pool.submit(self._fill, band, chunk, ring[start:end]) for chunk in chunks]
+            started.append((slice(start, end), fills))
+        while started:
+            yield oldest()
 
     def _header(self, bands: Sequence[Band]) -> bytes:
         return encode_header({name: shape for band in bands for name, shape in band.tensors.items()}, self._dtype.name)
