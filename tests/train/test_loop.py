@@ -29,6 +29,8 @@ def least_compilation():
 class RecordingWorker:
     """Keeps each step's metrics, and a host copy of its state to resume from."""
 
+    rank = 0
+
     def __init__(self, mesh, steps, restored=None):
         self.config, self.mesh, self._steps, self._restored = CONFIG, mesh, steps, restored
         self.metrics, self.saved, self.states = [], [], []
