@@ -62,7 +62,12 @@ def list_checkpoints(directory: RunDirectory, run_id: str, once_committed: Colle
 def read_catalog(directory: RunDirectory) -> Catalog:
     identity = directory.identity() or {}
     once_committed = (directory.status() or {}).get("committed", []) if identity["format"] == 1 else []
-    return Catalog(list_checkpoints(directory, identity["id"], once_committed))
+    catalog = Catalog(list_checkpoints(directory, identity["id"], once_committed))
+    if all(catalog.newest is not None and each < catalog.newest for each in catalog.unwanted()):
+        return catalog
+    # A live run may have committed one checkpoint and deleted the one before while they were read, hiding both.
+    again = Catalog(list_checkpoints(directory, identity["id"], once_committed))
+    return max(again, catalog, key=lambda each: each.newest.step if each.newest else -1)
 
 
 def split_path(url: str) -> tuple[str, str | None]:

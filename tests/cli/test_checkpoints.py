@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 from support.stored import grug  # noqa: F401
 
+from grug.checkpoint.manager import open_checkpoint
 from grug.rundir import lease
 from grug.rundir.directory import RunDirectory
+from grug.storage.local import LocalStore
 
 AS_STORED = [
     (4, ["request"]),
@@ -132,3 +134,18 @@ def test_a_launcher_waits_for_a_command_that_holds_the_run_briefly(grug, monkeyp
     threading.Thread(target=lambda: ([reads.acquire() for _ in range(3)], command.release())).start()
     with lease.Lease(watching, print) as launcher:
         assert launcher.number == command.number + 1
+
+
+def test_a_listing_that_a_save_and_a_delete_overtake_still_finds_the_newest(grug, monkeypatch):
+    newer, listed = folder(7).rename("under-way"), LocalStore.list
+
+    def list_and_then_save(store, prefix):
+        names = listed(store, prefix)
+        if prefix == "checkpoints" and newer.exists():
+            newer.rename(f"run/checkpoints/{folder(6).name.replace('00000006', '00000007')}")
+            Path(f"run/commits/{folder(6).name}.json").unlink()
+            shutil.rmtree(folder(6))
+        return names
+
+    monkeypatch.setattr(LocalStore, "list", list_and_then_save)
+    assert open_checkpoint("run")[1].step == 7
