@@ -204,6 +204,8 @@ class Promises:
             require(not self.line or fields["step"] > self.line[-1], STEPS, f"{fields['step']} follows {self.line}")
             self.line.append(fields["step"])
         elif record.kind == "ended":
+            # One event may end an attempt between two STORING phases, each with a deadline of its own.
+            self._phase = None
             self._check_blame(fields["failure"])
 
     def _require_recent(self, step, what):
