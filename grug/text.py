@@ -53,6 +53,11 @@ def spans_of(numbers: Iterable[int]) -> list[tuple[int, int]]:
     return [(run[0], run[-1]) for run in runs]
 
 
+def span_texts(numbers: Iterable[int]) -> list[str]:
+    """Such as `0-3` and `7`."""
+    return [str(first) if first == last else f"{first}-{last}" for first, last in spans_of(numbers)]
+
+
 def ranks_text(ranks: Collection[int], most: int = 8) -> str:
     """Such as `ranks 0-3, 7`, with at most `most` ranges."""
     return _numbers_text("rank", ranks, most)
@@ -64,7 +69,7 @@ def steps_text(steps: Collection[int], most: int = 8) -> str:
 
 
 def _numbers_text(noun: str, numbers: Collection[int], most: int) -> str:
-    spans = [str(first) if first == last else f"{first}-{last}" for first, last in spans_of(numbers)]
+    spans = span_texts(numbers)
     if len(spans) > most:
         spans = [*spans[:most], "..."]
     return f"{noun}{'s' if len(numbers) > 1 else ''} {', '.join(spans)}"

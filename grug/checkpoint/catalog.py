@@ -16,7 +16,7 @@ class Checkpoint:
     launch: int = 0
     damage: str | None = None
     marked: bool = False
-    """Its damage was found by an earlier launch."""
+    """Its damage has a mark in storage, or one on its way there."""
     line: int = 0
     """How many rollbacks the run had had when it was saved."""
     superseded: bool = False

@@ -11,7 +11,7 @@ from grug.cli.commands import Command, Flag, Overrides, Target
 from grug.cli.printing import warn
 from grug.config.nearest import nearest
 from grug.config.parsing.kinds import fields_of
-from grug.config.parsing.overrides import is_value
+from grug.config.parsing.overrides import is_value, split_overrides
 from grug.config.schema import LaunchConfig
 from grug.errors import ConfigError
 
@@ -37,6 +37,10 @@ class Arguments:
     def flags(self) -> dict[str, Any]:
         """The last value of each flag that was given."""
         return {name: values[-1] for name, values in self.flag_values.items()}
+
+    @property
+    def overridden_keys(self) -> set[str]:
+        return {key for key, _ in split_overrides(self.overrides, [])}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import shlex
 from grug.backends.slurm.records import SLURM
 from grug.cli.arguments import Arguments, resolve
 from grug.cli.printing import show, warn
-from grug.config.parsing.overrides import split_overrides
 from grug.config.resolved import Resolved
 from grug.errors import EXIT_FINISHED, ConfigError
 from grug.launcher.init_source import ignored_settings
@@ -45,5 +44,5 @@ def submit_and_show(resolved: Resolved, address: str) -> int:
 
 def warn_of_ignored_settings(arguments: Arguments, resolved: Resolved) -> None:
     """Here and not in the launcher, which cannot tell an override of this launch from a stored one."""
-    if warning := ignored_settings(resolved, {key for key, _ in split_overrides(arguments.overrides, [])}):
+    if warning := ignored_settings(resolved, arguments.overridden_keys):
         warn(warning)

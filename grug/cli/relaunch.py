@@ -12,7 +12,6 @@ from grug.cli.launch import destination, submit_and_show, warn_of_ignored_settin
 from grug.cli.printing import say, warn
 from grug.config.env.settings import shell_settings
 from grug.config.loading import load
-from grug.config.parsing.overrides import split_overrides
 from grug.config.resolved import Resolved
 from grug.config.stored_passwords import require_passwords, with_passwords
 from grug.errors import ConfigError
@@ -117,7 +116,7 @@ def _prepare(arguments: Arguments, launch: dict[str, Any], resolved: Resolved) -
 def _ignored_variables(arguments: Arguments, resolved: Resolved) -> list[str]:
     """Those that `grug run` would take from this shell, and that the run does not have as they are here."""
     known = {(setting.name, setting.value) for setting in resolved.environment}
-    typed = {key for key, _ in split_overrides(arguments.overrides, [])}
+    typed = arguments.overridden_keys
     captured = shell_settings(os.environ, (), only_named=False)
     return [each.name for each in captured if (each.name, each.value) not in known and f"env.{each.name}" not in typed]
 

@@ -12,6 +12,7 @@ from grug.checkpoint import manager
 from grug.checkpoint.catalog import Checkpoint
 from grug.checkpoint.selection import Selector, select_sound
 from grug.config.resolved import Resolved
+from grug.config.tree import DEFAULT
 from grug.errors import ConfigError, StorageError
 from grug.launcher.retention import change_retention
 from grug.report.history import read_history
@@ -56,17 +57,17 @@ def as_fork(resolved: Resolved, parent: RunDirectory, checkpoint: Checkpoint, ur
     }
     for key, value in values.items():
         resolved = _with(resolved, key, value, GRUG_FORK)
-    return _with(resolved, "run.init_only", (), "default")
+    return _with(resolved, "run.init_only", (), DEFAULT)
 
 
 def keep_for_fork(
     parent: RunDirectory, checkpoint: Checkpoint, selector: Selector, say: Callable[[str], None]
 ) -> Checkpoint:
-    """Returns the checkpoint that is kept. With no `selector`, a live parent may have a newer one by then."""
+    """Returns the checkpoint that is kept. `selector` is its name, or None for whichever is the newest by then."""
     if checkpoint.permanent:
         return checkpoint
     try:
-        answer = change_retention(parent, "keep", None if selector is None else checkpoint.name, say)
+        answer = change_retention(parent, "keep", selector, say)
     except StorageError as error:
         raise StorageError(
             f"The parent's checkpoint cannot be kept for the fork: {error} "
@@ -117,4 +118,4 @@ def _launch_after(parent: RunDirectory, checkpoint: Checkpoint) -> int | None:
 def _with(resolved: Resolved, key: str, value: object, origin: str | None) -> Resolved:
     section, _, name = key.partition(".")
     config = replace(resolved.config, **{section: replace(getattr(resolved.config, section), **{name: value})})
-    return replace(resolved, config=config, origins={**resolved.origins, key: origin or "default"})
+    return replace(resolved, config=config, origins={**resolved.origins, key: origin or DEFAULT})

@@ -66,16 +66,17 @@ def ignored_settings(resolved: Resolved, typed: Set[str]) -> str | None:
         return None
     try:
         directory = open_directory(resolved, on_node=False)
-        if directory.identity() is None or (newest := manager.read_catalog(directory).newest) is None:
+        if directory.identity() is None:
             return None
         before = stored_config(directory).config.run
         if run.init_from and not huggingface.is_remote(run.init_from):
             # A launch stores a path as an absolute one.
             run = replace(run, init_from=open_store(run.init_from).url)
+        keys = [f"run.{n}" for n in given if f"run.{n}" in typed or getattr(run, n) != getattr(before, n)]
+        if not keys or (newest := manager.read_catalog(directory).newest) is None:
+            return None
     except GrugError:
         # The launch says what is wrong.
-        return None
-    if not (keys := [f"run.{n}" for n in given if f"run.{n}" in typed or getattr(run, n) != getattr(before, n)]):
         return None
     return (
         f"{', '.join(keys)} {'are' if keys[1:] else 'is'} ignored: {directory.url} goes on from its own checkpoint of "

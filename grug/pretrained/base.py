@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from grug.errors import ConfigError
-from grug.storage.base import Source
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
@@ -57,11 +56,3 @@ class Folder(ABC):
     def tokenizer_name(self) -> str:
         """What `trainer.data.tokenizer` calls this model's tokenizer."""
         return self.path(TOKENIZER)
-
-
-def fill(source: Source, buffer: memoryview) -> int:
-    """Read until the buffer is full or the source ends, and return how many bytes that was."""
-    done = 0
-    while done < len(buffer) and (count := source.readinto(buffer[done:])):
-        done += count
-    return done

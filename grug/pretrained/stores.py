@@ -3,9 +3,9 @@
 from io import FileIO
 from typing import cast
 
-from grug.pretrained.base import Folder, fill
+from grug.pretrained.base import Folder
 from grug.storage import Store
-from grug.storage.base import Source
+from grug.storage.base import Source, fill
 from grug.storage.local import LocalStore
 
 

@@ -14,7 +14,8 @@ from urllib3 import HTTPResponse
 from urllib3.exceptions import HTTPError
 
 from grug.errors import ConfigError, StorageError
-from grug.pretrained.base import Folder, fill
+from grug.pretrained.base import Folder
+from grug.storage.base import fill
 from grug.storage.proxies import proxies_for
 from grug.storage.retry import LONGEST_STALL_SECONDS, STALL_SECONDS, Policy, Watch, is_busy
 

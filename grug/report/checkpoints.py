@@ -91,13 +91,13 @@ def _why_kept(row: Row) -> str:
 
 def leaf_rows(directory: RunDirectory, checkpoint: Checkpoint) -> list[Row]:
     # They bring numpy, which the listing does without.
-    from grug.checkpoint.arrays.dotted import dotted_name
+    from grug.checkpoint.arrays.dotted import dotted
     from grug.checkpoint.arrays.loading import dtype_of
     from grug.checkpoint.arrays.manifest import read_manifest
 
     return [
         {
-            "name": dotted_name(leaf),
+            "name": dotted(leaf.path),
             "dtype": leaf.dtype,
             "shape": list(leaf.shape),
             "bytes": math.prod(leaf.shape) * dtype_of(leaf).itemsize,

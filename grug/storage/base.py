@@ -26,6 +26,14 @@ class Source(Protocol):
         """Fill some of the buffer and return how much. 0 means the end of the file."""
 
 
+def fill(source: Source, buffer: memoryview) -> int:
+    """Read until the buffer is full or the source ends, and return how many bytes that was."""
+    done = 0
+    while done < len(buffer) and (count := source.readinto(buffer[done:])):
+        done += count
+    return done
+
+
 class Store(ABC):
     """Files under one root, named by relative keys such as "a/b/c". Safe to share between threads.
 

@@ -2,9 +2,8 @@
 
 import jax
 import numpy as np
+from support.saved_runs import save_and_commit
 
-from grug.checkpoint import manager
-from grug.checkpoint.arrays.writer import Writer
 from grug.checkpoint.catalog import Checkpoint
 from grug.rundir.stored_config import open_directory
 from grug.train.step import Training
@@ -19,9 +18,5 @@ def save_run(resolved, mesh, step=1, router_bias=0.0, scale=1.0):
     params = {name: scale * (random.random(each.shape, np.float32) - 0.5) for name, each in like.params.items()}
     state = like._replace(params=params, router_bias=np.full(like.router_bias.shape, router_bias, np.float32))
     state = jax.tree.map(lambda value, each: jax.device_put(value, each.sharding), state, like)
-    checkpoint, receipts = Checkpoint(step, launch, run_id, launch=launch), []
-    writer = Writer(directory.store, rank=0, world_size=1, staging_bytes=1 << 28)
-    writer.save(checkpoint.key, state, extra=None, on_done=receipts.append)
-    writer.wait()
-    manager.commit(directory, checkpoint, world_size=1, size=receipts[0].bytes)
+    save_and_commit(directory, Checkpoint(step, launch, run_id, launch=launch), state, staging_bytes=1 << 28)
     return params

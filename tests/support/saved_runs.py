@@ -13,9 +13,13 @@ def save_in_run(url, step, state, *, began_as=None, tracks=None):
     directory = RunDirectory(open_store(str(url)))
     checkpoint = Checkpoint(step, 1, directory.establish("saved"))
     _, initial = InitialState.create(lambda: state if began_as is None else began_as)
-    writer, outcomes = Writer(directory.store, rank=0, world_size=1, staging_bytes=64 << 20), []
     extra, resume = tracked.encode(tracks) if tracks else None, initial.resume_info(state, print)
+    save_and_commit(directory, checkpoint, state, staging_bytes=64 << 20, extra=extra, resume=resume)
+    return checkpoint.key
+
+
+def save_and_commit(directory, checkpoint, state, *, staging_bytes, extra=None, resume=None):
+    writer, outcomes = Writer(directory.store, rank=0, world_size=1, staging_bytes=staging_bytes), []
     writer.save(checkpoint.key, state, extra=extra, on_done=outcomes.append, resume=resume)
     writer.wait()
     manager.commit(directory, checkpoint, world_size=1, size=outcomes[0].bytes)
-    return checkpoint.key

@@ -4,12 +4,10 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import groupby
 from typing import Any
 
-from grug.checkpoint.arrays.manifest import Leaf
 from grug.config.nearest import nearest
-from grug.text import count, hosts_text
+from grug.text import count, hosts_text, span_texts
 
 # One key of a leaf's path: an attribute, a quoted string, or whatever else Python has printed between brackets.
 _KEY = re.compile(r"""\.([^.\[]*)|\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]|\[(.*?)\](?=[.\[]|$)""", re.DOTALL)
@@ -32,13 +30,8 @@ def keys_of(path: str) -> tuple[str | int, ...]:
 
 
 def dotted(path: str) -> str:
-    """Empty for a state that is a single array."""
+    """What `grug.restore(subtree=)` and `run.init_only` call a leaf. Empty for a state that is a single array."""
     return ".".join(map(str, keys_of(path)))
-
-
-def dotted_name(leaf: Leaf) -> str:
-    """What `grug.restore(subtree=)` and `run.init_only` call a stored array."""
-    return dotted(leaf.path)
 
 
 def names_of(paths: Iterable[str], root: str | None = None) -> dict[str, str]:
@@ -110,11 +103,6 @@ def _merge_numbers(groups: _Groups, position: int) -> _Groups:
     merged: _Groups = {}
     for (before, stem, after), members in alike.items():
         first, *more = members.values()
-        name = (*before, f"{stem}{{{_spans(sorted(members))}}}", *after) if more else first
+        name = (*before, f"{stem}{{{','.join(span_texts(members))}}}", *after) if more else first
         merged[name] = [each for keys in members.values() for each in groups[keys]]
     return merged
-
-
-def _spans(numbers: list[int]) -> str:
-    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
-    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

@@ -12,7 +12,7 @@ from grug.checkpoint.arrays.grid import Box
 from grug.checkpoint.arrays.manifest import CHECKSUM_BYTES, Leaf, checksum, damaged
 from grug.checkpoint.arrays.staging import as_bytes
 from grug.storage import Store
-from grug.storage.base import Source
+from grug.storage.base import Source, fill
 
 # A chunk is read in runs of this size, which are still in the processor's cache for their checksum.
 _RUN_BYTES = 1 << 20
@@ -59,12 +59,9 @@ class Loader:
         expected_size = chunk.size * dtype.itemsize + CHECKSUM_BYTES
         touched = {box: buffer for box, buffer in buffers.items() if box.overlap(chunk)}
 
-        def fill(source: Source, buffer: memoryview) -> None:
-            while buffer:
-                count = source.readinto(buffer)
-                if not count:
-                    raise damaged(self._store, self._key, name, "ends early")
-                buffer = buffer[count:]
+        def read_exactly(source: Source, buffer: memoryview) -> None:
+            if fill(source, buffer) < len(buffer):
+                raise damaged(self._store, self._key, name, "ends early")
 
         def consume(source: Source, size: int) -> int:
             if size != expected_size:
@@ -73,14 +70,14 @@ class Loader:
             for run in chunk.runs(_RUN_BYTES // dtype.itemsize):
                 in_place = _contiguous_view(run, touched)
                 data = np.empty(run.shape, dtype) if in_place is None else in_place
-                fill(source, as_bytes(data))
+                read_exactly(source, as_bytes(data))
                 crc = checksum(as_bytes(data), crc)
                 if in_place is None:
                     _scatter(data, run, touched)
                 if on_run is not None:
                     on_run(run, data)
             trailer = bytearray(CHECKSUM_BYTES)
-            fill(source, memoryview(trailer))
+            read_exactly(source, memoryview(trailer))
             if int.from_bytes(trailer, "little") != crc:
                 raise damaged(self._store, self._key, name, "fails its checksum")
             return crc
