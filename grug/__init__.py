@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from grug.cli.recipe import main as main
     from grug.config.loading import load as load
+    from grug.config.reference import json_schema as json_schema
     from grug.config.schema import LaunchConfig as LaunchConfig
     from grug.config.sections.alerts import AlertsConfig as AlertsConfig
     from grug.config.sections.checkpoint import CheckpointConfig as CheckpointConfig
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "grug.cli.recipe": ["main"],
     "grug.config.loading": ["load"],
+    "grug.config.reference": ["json_schema"],
     "grug.config.schema": ["LaunchConfig"],
     "grug.config.sections.alerts": ["AlertsConfig"],
     "grug.config.sections.checkpoint": ["CheckpointConfig"],
@@ -72,6 +74,9 @@ __all__ = sorted(_MODULE_OF)
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'grug' has no attribute {name!r}")
+    if _MODULE_OF[name].startswith("grug.config."):
+        # Not with the classes themselves, since the command line and the supervisors start faster without draccus.
+        importlib.import_module("grug.config.draccus_codecs")
     return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 

@@ -72,6 +72,8 @@ def parse(command: Command, argv: Sequence[str]) -> Arguments:
     stray_command = arguments.worker_command and not command.takes_worker_command
     if command.overrides is Overrides.LIVE and (count != 1 or not arguments.overrides or stray_command):
         raise _usage_error(command, "give one run directory, and what to change")
+    if command.target is Target.NONE and count:
+        raise _usage_error(command, "this command takes no arguments")
     if command.target is Target.RUN_DIR and count != 1:
         raise _usage_error(command, "give one run directory")
     if command.target is Target.PREFIX and count != 1:
@@ -160,7 +162,7 @@ def _convert(command: Command, flag: Flag, text: str) -> object:
 
 
 def _usage_error(command: Command, problem: str) -> ConfigError:
-    return ConfigError(f"{problem}\nusage: grug {command.name} {' '.join(command.usage_terms())}")
+    return ConfigError(f"{problem}\nusage: grug {command.name} {' '.join(command.usage_terms())}".rstrip())
 
 
 def _is_key(name: str) -> bool:
@@ -174,7 +176,7 @@ def _is_override(word: str) -> bool:
 
 
 def _unknown_flag(name: str, flags: list[str]) -> str:
-    from grug.config.parsing.reader import nearest_key
+    from grug.config.parsing.unknown_keys import nearest_key
 
     if match := nearest(f"--{name.lstrip('-')}", flags, 0.75):
         return f"Unknown flag {name}. Did you mean {match}?"

@@ -11,6 +11,7 @@ from grug.config.units import Duration
 class Target(Enum):
     """What a command's positional arguments name. Each value is its form in the usage line."""
 
+    NONE = ""
     CONFIG = "CONFIG"
     OPTIONAL_CONFIG = "[CONFIG]"
     RUN_DIR = "RUN_DIR"
@@ -135,6 +136,14 @@ _COMMANDS = (
             ),
         ),
         takes_worker_command=True,
+    ),
+    Command(
+        name="schema",
+        summary="print the JSON Schema of a config",
+        description="Print the JSON Schema that an editor needs to complete and check config files. Through a recipe "
+        "script, it covers that script's own sections too.",
+        handler="grug.cli.schema:schema_command",
+        target=Target.NONE,
     ),
     Command(
         name="doctor",

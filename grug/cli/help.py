@@ -8,8 +8,9 @@ from dataclasses import replace
 from grug.cli.arguments import RECIPE, names_config, parse, resolve, schema
 from grug.cli.commands import COMMANDS, Command, Flag, Overrides, Target
 from grug.cli.printing import say
-from grug.config.catalog import Setting, by_section, settings_of, type_text, value_text
+from grug.config.catalog import Setting, by_section, settings_of, value_text
 from grug.config.live import LIVE_KEYS
+from grug.config.parsing.type_names import type_text
 from grug.config.resolved import Resolved
 from grug.config.tree import DEFAULT
 from grug.errors import ConfigError
@@ -46,7 +47,7 @@ def _usage(command: Command) -> list[str]:
         command = replace(command, target=Target.OPTIONAL_CONFIG)
     start = f"usage: {recipe.program if recipe else 'grug'} {command.name}"
     first, *others = command.usage_terms()
-    lines = [f"{start} {first}"]
+    lines = [f"{start} {first}".rstrip()]
     for term in others:
         if len(f"{lines[-1]} {term}") > _terminal_width():
             lines.append(" " * len(start))
@@ -91,7 +92,8 @@ def _describe(setting: Setting, resolved: Resolved | None) -> list[str]:
     origins = resolved.origins if resolved else {}
     sources = [origin for key, origin in origins.items() if f"{key}.".startswith(f"{setting.key}.")]
     where = ", ".join(dict.fromkeys(origin for origin in sources if origin != DEFAULT))
-    head = f"  {setting.key}={value_text(setting.value, setting.kind)}  ({type_text(setting.kind)})"
+    value = value_text(setting.value, setting.kind, resolved.spellings if resolved else ())
+    head = f"  {setting.key}={value}  ({type_text(setting.kind)})"
     return [f"{head}  from {where}" if where else head, *_wrap(setting.meaning, " " * 6)]
 
 

@@ -1,6 +1,7 @@
 """Every setting of a config class with its type, default and meaning, for `--help` and the reference."""
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -8,15 +9,19 @@ import itertools
 import json
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from grug.config.parsing import draccus_types
+from grug.config.parsing.decoding import concrete
+from grug.config.parsing.draccus_types import TYPE_KEY
+from grug.config.parsing.encoding import Spelling, plain
 from grug.config.parsing.kinds import Kind, declared, defaults_of, fields_of, values_in
-from grug.config.serialization import plain
 from grug.config.units import ByteSize, Duration
+from grug.errors import ConfigError
 
-_NOUNS = {int: "whole number", float: "number", bool: "boolean", str: "text", Duration: "duration", ByteSize: "size"}
+_HEADINGS = ("section", "registry")
 _BARE_TEXT = re.compile(r"(?!null$)[\w./][\w./:@+=-]*")
 
 
@@ -31,18 +36,42 @@ class Setting:
     meaning: str
 
 
-def settings_of(
-    section: type, instance: Any = None, prefix: str = "", ancestors: tuple[type, ...] = ()
-) -> list[Setting]:
+def settings_of(section: type, instance: Any = None) -> list[Setting]:
     """A section's own fields and those of its sections, in order. Values are those of `instance`, or the defaults."""
-    values = values_of(section, instance)
-    settings = []
-    for name, kind in fields_of(section).items():
-        value = values.get(name, dataclasses.MISSING)
-        settings.append(Setting(prefix + name, kind, value, meaning_of(section, name)))
-        if kind.form == "section" and kind.cls not in (*ancestors, section):
-            settings += settings_of(kind.cls, value, f"{prefix}{name}.", (*ancestors, section))
-    return settings
+    return list(_settings(Kind("section", section), instance, "", ()))
+
+
+def _settings(section: Kind, instance: Any, prefix: str, ancestors: tuple[type, ...]) -> Iterator[Setting]:
+    if section.cls in ancestors:
+        return
+    ancestors, values = (*ancestors, section.cls), values_of(section.cls, instance)
+    for name, kind in section.fields.items():
+        if kind.form == "unsupported":
+            continue
+        key, value = prefix + name, values.get(name, dataclasses.MISSING)
+        yield Setting(key, kind, value, meaning_of(section.cls, name))
+        if kind.form == "registry":
+            yield from _choice_settings(kind, value, key, ancestors)
+        elif kind.form == "section":
+            yield from _settings(kind, value, f"{key}.", ancestors)
+
+
+def _choice_settings(registry: Kind, value: Any, key: str, ancestors: tuple[type, ...]) -> Iterator[Setting]:
+    """The key that chooses, and those of the choice in effect."""
+    choices = known_choices(registry)
+    name = next((name for name, cls in choices.items() if cls is type(value)), None)
+    name = name or draccus_types.default_choice(registry.cls)
+    meaning = f"Each choice has keys of its own. For another's, add {key}.{TYPE_KEY}=NAME to a config's --help."
+    yield Setting(f"{key}.{TYPE_KEY}", Kind("choice", choices=tuple(choices)), name or dataclasses.MISSING, meaning)
+    if name is not None and name in choices:
+        yield from _settings(Kind("section", choices[name]), value, f"{key}.", ancestors)
+
+
+def known_choices(registry: Kind) -> Mapping[str, type]:
+    try:
+        return draccus_types.choices_of(registry.cls)
+    except ValueError as error:
+        raise ConfigError(f"The choices {error}") from None
 
 
 def values_of(section: type, instance: Any) -> dict[str, Any]:
@@ -54,19 +83,21 @@ def values_of(section: type, instance: Any) -> dict[str, Any]:
 
 def by_section(settings: list[Setting]) -> Iterator[tuple[Setting | None, list[Setting]]]:
     """Each section with the settings directly in it. The top level comes first, as None."""
-    for section in (None, *(setting for setting in settings if setting.kind.form == "section")):
+    for section in (None, *(setting for setting in settings if setting.kind.form in _HEADINGS)):
         key = section.key if section else ""
-        yield section, [s for s in settings if s.kind.form != "section" and s.key.rpartition(".")[0] == key]
+        yield section, [s for s in settings if s.kind.form not in _HEADINGS and s.key.rpartition(".")[0] == key]
 
 
 def meaning_of(section: type, name: str) -> str:
-    """The docstring under a field, in the class or a base. A section without one takes its class's."""
+    """The docstring under a field, in the class or a base, or else its comment, or else its section's docstring."""
     attribute = declared(section)[name].name
     for cls in section.__mro__:
         if dataclasses.is_dataclass(cls) and attribute in _attribute_docstrings(cls):
             return _attribute_docstrings(cls)[attribute]
+    if comment := draccus_types.comment_on(section, attribute):
+        return comment
     kind = fields_of(section)[name]
-    text = (kind.cls.__doc__ or "") if kind.form == "section" else ""
+    text = (kind.cls.__doc__ or "") if kind.form in _HEADINGS else ""
     # A dataclass without a docstring is given its signature as one.
     return "" if not text or text.startswith(f"{kind.cls.__name__}(") else " ".join(text.split())
 
@@ -86,42 +117,37 @@ def _attribute_docstrings(cls: type) -> dict[str, str]:
     return found
 
 
-def type_text(kind: Kind) -> str:
-    """The type in words, such as `whole number >= 1, or null`."""
-    if kind.form == "any":
-        return "JSON data"
-    if kind.form == "choice":
-        text = " or ".join(value_text(choice, kind) for choice in kind.choices)
-    elif kind.form in ("list", "mapping"):
-        item = type_text(kind.item)
-        text = f"{kind.form} of [{item}]" if " or " in item else f"{kind.form} of {item}"
-    elif kind.form == "section":
-        text = f"{{{', '.join(fields_of(kind.cls))}}}"
-    else:
-        text = _NOUNS[kind.cls]
-    for bounds in kind.bounds:
-        limits = ((">=", bounds.at_least), (">", bounds.above), ("<=", bounds.at_most))
-        text += " and".join(f" {sign} {limit}" for sign, limit in limits if limit is not None)
-    return f"{text}, or null" if kind.optional else text
-
-
-def value_text(value: Any, kind: Kind) -> str:
+def value_text(value: Any, kind: Kind, spellings: Sequence[Spelling] = ()) -> str:
     """The value as a user would write it in a file."""
     if value is dataclasses.MISSING:
         return "(required)"
-    data = with_units(value, kind)
+    try:
+        data = with_units(value, kind, spellings)
+    except ValueError:
+        return str(value)
     if isinstance(data, str) and _BARE_TEXT.fullmatch(data):
         return data
     return json.dumps(data, default=str)
 
 
-def with_units(value: Any, kind: Kind) -> Any:
-    """JSON data, with sizes and durations in their units."""
-    if kind.cls is ByteSize and isinstance(value, int) and value:
-        units = {"TiB": 2**40, "TB": 10**12, "GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6, "KiB": 2**10}
-        return next((f"{value // size}{unit}" for unit, size in units.items() if value % size == 0), int(value))
-    if kind.cls is Duration and isinstance(value, int | float):
-        return Duration(value).text()
-    if kind.form == "mapping" and isinstance(value, Mapping):
-        return {name: with_units(child, kind.item) for name, child in value.items()}
-    return plain(value)
+def with_units(value: Any, kind: Kind, spellings: Sequence[Spelling] = ()) -> Any:
+    """JSON data, with sizes and durations as people write them."""
+    return in_units(plain(value, kind, spellings), kind)
+
+
+def in_units(data: Any, kind: Kind) -> Any:
+    """As `with_units`, for what is JSON data already."""
+    if data is None:
+        return None
+    with contextlib.suppress(ValueError):
+        kind = concrete(data, kind)
+        if kind.cls is ByteSize and isinstance(data, int):
+            return ByteSize(data).written()
+        if kind.cls is Duration:
+            return (Duration.parse(data) if isinstance(data, str) else Duration(data)).written()
+    if isinstance(data, list) and kind.form == "list":
+        return [in_units(child, kind.item_at(index)) for index, child in enumerate(data)]
+    if isinstance(data, dict) and kind.form in ("section", "mapping"):
+        kinds = kind.fields if kind.form == "section" else {}
+        return {name: in_units(child, kinds.get(name, kind.item)) for name, child in data.items()}
+    return data

@@ -10,16 +10,18 @@ from grug.config.checks import config_problems, config_warnings
 from grug.config.env import settings as env_settings
 from grug.config.env.layers import EnvSetting, Layer
 from grug.config.env.secrets import looks_secret
+from grug.config.parsing.completion import complete
+from grug.config.parsing.decoding import Refused, from_plain
 from grug.config.parsing.document import Node
-from grug.config.parsing.kinds import Kind, defaults_of
+from grug.config.parsing.encoding import Spelling, plain, storable_defaults
+from grug.config.parsing.kinds import ANY, Kind, defaults_of, unsupported_text
+from grug.config.parsing.objects import from_python, from_stored
 from grug.config.parsing.overrides import split_overrides
-from grug.config.parsing.reader import Reader, from_python
+from grug.config.parsing.reader import Reader
 from grug.config.parsing.sources import read_documents
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig, alerts_of
-from grug.config.serialization import by_field_name, plain
 from grug.config.tree import COMMAND_LINE, CONFIG_OBJECT, DEFAULT, Leaf, Tree, leaves, merge, values
-from grug.config.units import ByteSize, Duration
 from grug.errors import ConfigError
 
 Source = str | os.PathLike[str] | LaunchConfig | Resolved
@@ -57,7 +59,7 @@ def load_layers(
             source.to_json(), secrets=source.secrets, schema=schema, alert_urls=source.alert_urls
         )
     stored = source if isinstance(source, Resolved) else None
-    reader = Reader(schema)
+    reader = Reader(schema, complete)
     problems = reader.problems
 
     layers: list[Tree] = []
@@ -87,7 +89,7 @@ def load_layers(
     tree = merge(tree, {"cluster": _implied_by_profile(tree["cluster"])})
     tree = merge(tree, _implied_by_model(tree, [*layers, typed], merged_env.secrets, reader))
 
-    config = _decode(schema, values(tree), problems)
+    config, spellings = _decode(tree, reader)
     urls = {**shell, **(stored.alert_urls if stored else {})}
     resolved = Resolved(
         config=config,
@@ -97,13 +99,14 @@ def load_layers(
         schema=stored.schema if stored else (schema.__module__, schema.__qualname__),
         extra=stored.extra if stored else {},
         alert_urls={name: url for name in alerts_of(config).url_from if (url := urls.get(name, "").strip())},
+        spellings=spellings,
     )
     problems += config_problems(resolved, reader.invalid_sections)
     for_workers = {setting.name for setting in resolved.environment if setting.value is not None}
     problems += [f"{resolved.origins[key]}: {message}" for key, message in alerts_of(config).problems(for_workers)]
     if problems:
         raise ConfigError(*dict.fromkeys(problems))
-    return replace(resolved, warnings=tuple(config_warnings(resolved)))
+    return replace(resolved, warnings=(*dict.fromkeys(reader.warnings), *config_warnings(resolved)))
 
 
 def _schema_for(source: Any, schema: Any) -> type[LaunchConfig]:
@@ -115,12 +118,16 @@ def _schema_for(source: Any, schema: Any) -> type[LaunchConfig]:
         raise ConfigError(f"schema must be a subclass of LaunchConfig, not {schema!r}.")
     if vars(schema).get("__annotations__") and "__dataclass_fields__" not in vars(schema):
         raise ConfigError(f"{schema.__qualname__} adds fields, so it needs @dataclass(frozen=True).")
+    # In a section, which may be someone else's class, such a field is only refused once it is set.
+    for key, kind in Kind("section", schema).fields.items():
+        if kind.form == "unsupported":
+            raise ConfigError(f"{schema.__qualname__}.{key}: {unsupported_text(kind)}.")
     return schema
 
 
 def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[EnvSetting], list[Tree]]:
     """The defaults with the files and objects merged over them, the variables that those set, and each by itself."""
-    tree = reader.layer(from_python(defaults_of(reader.schema), DEFAULT))
+    tree = reader.layer(from_python(storable_defaults(reader.root), reader.root, DEFAULT))
     if reader.problems:
         raise ConfigError(*reader.problems)
     settings = env_settings.settings_of(tree, Layer.DEFAULT, reader.problems)
@@ -128,11 +135,12 @@ def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[E
     documents = []
     for source in sources:
         if isinstance(source, LaunchConfig):
-            documents.append(from_python(source, CONFIG_OBJECT, defaults_of(type(source))))
+            documents.append(from_python(source, reader.root, CONFIG_OBJECT, defaults_of(type(source))))
         else:
             documents += read_documents(os.fspath(source), reader.problems)
     layers = [tree]
     for document in documents:
+        reader.level += 1
         layers.append(layer := reader.layer(document))
         tree = merge(tree, layer)
         # Reorder the axes that this document lists to match it. The other axes keep their positions.
@@ -148,12 +156,6 @@ def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[E
 
 def _stored_layers(stored: Resolved, reader: Reader) -> tuple[Tree, list[EnvSetting]]:
     """A config that was resolved before, as layers again, so that new overrides can go over it."""
-
-    def with_origins(tree: Any, key: str) -> Any:
-        if isinstance(tree, Leaf):
-            return Leaf(tree.value, stored.origins.get(key, DEFAULT))
-        return {name: with_origins(child, f"{key}.{name}" if key else name) for name, child in tree.items()}
-
     settings = [
         replace(setting, value=stored.secrets[setting.name])
         if setting.value and looks_secret(setting.name)
@@ -164,7 +166,7 @@ def _stored_layers(stored: Resolved, reader: Reader) -> tuple[Tree, list[EnvSett
         or setting.name in stored.secrets
         or (setting.value is None and setting.name in stored.config.env)
     ]
-    return with_origins(reader.layer(from_python(plain(stored.config), "stored config")), ""), settings
+    return reader.layer(from_stored(plain(stored.config, spellings=stored.spellings), stored.origins)), settings
 
 
 def _extra_origins(stored: Resolved | None) -> dict[str, str]:
@@ -177,6 +179,7 @@ def _extra_origins(stored: Resolved | None) -> dict[str, str]:
 def _command_line_layers(overrides: Sequence[str], command: Sequence[str] | None, reader: Reader) -> list[Tree]:
     if isinstance(overrides, str | Mapping) or not all(isinstance(word, str) for word in overrides):
         raise ConfigError('overrides is a list of text, such as ["run.steps=60"].')
+    reader.level += 1
     layers = [
         reader.layer(Node(text, COMMAND_LINE, unquoted=True, from_command_line=True), key.split("."))
         for key, text in split_overrides(overrides, reader.problems)
@@ -184,7 +187,7 @@ def _command_line_layers(overrides: Sequence[str], command: Sequence[str] | None
     if command is not None:
         if any("command" in layer.get("run", {}) for layer in layers):
             reader.problems.append("command line: both run.command and `-- COMMAND` are given. Keep one.")
-        layers.append(reader.layer(from_python(command, COMMAND_LINE), ("run", "command")))
+        layers.append(reader.layer(from_python(command, ANY, COMMAND_LINE), ("run", "command")))
     return layers
 
 
@@ -229,21 +232,18 @@ def _default_free_axes_as_one(mesh: Tree) -> Tree:
     return {axis: Leaf(1, DEFAULT) for axis in free if chosen and mesh[axis].origin == DEFAULT}
 
 
-def _decode(schema: type[LaunchConfig], data: dict[str, Any], problems: list[str]) -> LaunchConfig:
-    """Builds the dataclasses. The values already have the right types, so draccus has nothing to guess."""
-    import draccus
-
-    draccus.decode.register(Duration, lambda value, path: Duration(value))
-    draccus.decode.register(ByteSize, lambda value, path: ByteSize(value))
+def _decode(tree: Tree, reader: Reader) -> tuple[LaunchConfig, tuple[Spelling, ...]]:
+    """Builds the dataclasses from the data that is stored, so that the launcher has just what its workers will."""
+    spellings: list[Spelling] = []
     try:
-        return draccus.decode(schema, by_field_name(data, Kind("section", schema)))
-    except Exception as error:
-        # draccus wraps an error from a user's __post_init__ in its own errors. Report the original.
-        cause: BaseException = error
-        while type(cause).__module__.startswith("draccus") and cause.__cause__:
-            cause = cause.__cause__
-        if isinstance(cause, ConfigError):
-            problems += cause.problems
-        elif not (problems and type(cause).__module__.startswith("draccus")):
-            problems.append(f"{schema.__qualname__}: {cause}")
-        raise ConfigError(*problems) from None
+        return from_plain(plain(values(tree)), reader.root, spellings), tuple(spellings)
+    except Refused as error:
+        if isinstance(error.__cause__, ConfigError):
+            raise ConfigError(*reader.problems, *error.__cause__.problems) from None
+        if isinstance(error.__cause__, TypeError) and reader.problems:
+            # It lacks a value that has been refused.
+            raise ConfigError(*reader.problems) from None
+        key = "".join(f"{name}." for name in error.path)
+        near = [leaf for name, leaf in leaves(tree) if f"{name}.".startswith(key) or key.startswith(f"{name}.")]
+        places = [place for place in dict.fromkeys(leaf.origin for leaf in near if key) if place != DEFAULT]
+        raise ConfigError(*reader.problems, f"{', '.join(places[:4])}: {error}" if places else str(error)) from None

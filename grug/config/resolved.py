@@ -7,9 +7,11 @@ from typing import Any
 
 from grug.config.env.layers import EnvSetting, Layer
 from grug.config.hardware import mesh_sizes
+from grug.config.parsing.decoding import Refused, from_plain
+from grug.config.parsing.encoding import Spelling, plain
 from grug.config.parsing.kinds import Kind
 from grug.config.schema import LaunchConfig
-from grug.config.serialization import from_plain, is_users_own_alerts, plain, unknown_settings
+from grug.config.serialization import is_users_own_alerts, split_settings
 from grug.config.tree import merge
 from grug.errors import ConfigError
 
@@ -31,6 +33,7 @@ class Resolved:
     """Stored settings that the class of `config` lacks: a user's own sections, or a later release's."""
     alert_urls: Mapping[str, str] = field(default_factory=dict, repr=False, kw_only=True)
     """The shell's values of `alerts.url_from`. Unlike `secrets` they are for the launcher alone."""
+    spellings: tuple[Spelling, ...] = field(default=(), repr=False, compare=False, kw_only=True)
 
     @property
     def mesh(self) -> dict[str, int]:
@@ -38,7 +41,7 @@ class Resolved:
 
     def plain_config(self) -> dict[str, Any]:
         """The config as JSON data, which is valid again as a config file."""
-        ours, extra = plain(self.config), plain(self.extra)
+        ours, extra = plain(self.config, spellings=self.spellings), plain(self.extra)
         if is_users_own_alerts(extra.get("alerts")):
             del ours["alerts"]
         return merge(ours, extra)
@@ -63,9 +66,11 @@ class Resolved:
         alert_urls: Mapping[str, str] = MappingProxyType({}),
     ) -> "Resolved":
         """Reads what `to_json` wrote, without checks or importing the user's class. Missing settings take defaults."""
+        root, spellings = Kind("section", schema or LaunchConfig), list[Spelling]()
         try:
+            known, extra = split_settings(data["config"], root)
             return cls(
-                config=from_plain(data["config"], Kind("section", schema or LaunchConfig)),
+                config=from_plain(known, root, spellings),
                 origins=dict(data["origins"]),
                 environment=tuple(
                     EnvSetting(row["name"], row["value"], row["origin"], Layer(row["layer"]), row["policy"])
@@ -74,11 +79,14 @@ class Resolved:
                 secrets=dict(secrets),
                 warnings=tuple(data["warnings"]),
                 schema=(data["schema"]["module"], data["schema"]["qualname"]),
-                extra=unknown_settings(data["config"], schema or LaunchConfig),
+                extra=extra,
                 alert_urls=dict(alert_urls),
+                spellings=tuple(spellings),
             )
+        except Refused as error:
+            raise ConfigError(f"The stored config cannot be read as {root.cls.__qualname__}: {error}") from None
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ConfigError(
-                f"The stored config cannot be read as {(schema or LaunchConfig).__qualname__}: {error!r}. "
+                f"The stored config cannot be read as {root.cls.__qualname__}: {error!r}. "
                 "It is damaged, or was written for another class."
             ) from None

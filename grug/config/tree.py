@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 # The origins of values that come from no file. Run directories store these strings.
 DEFAULT = "default"
@@ -23,11 +23,24 @@ class Leaf:
     origin: str
 
 
+class Entry(NamedTuple):
+    """What one layer says about a `Deferred` setting, as a node that has not been read yet."""
+
+    level: int
+    node: Any
+
+
+class Deferred(Leaf):
+    """A setting that can be read only once every layer is known. Its value is their entries, weakest first."""
+
+
 Tree = dict[str, Any]
 """Each value is a Leaf or a Tree. A list is one leaf, so a stronger layer replaces it whole."""
 
 
 def merge(weaker: Any, stronger: Any) -> Any:
+    if isinstance(weaker, Deferred) and isinstance(stronger, Deferred):
+        return Deferred(weaker.value + stronger.value, stronger.origin)
     if not (isinstance(weaker, dict) and isinstance(stronger, dict)):
         return stronger
     return weaker | {name: merge(weaker.get(name), child) for name, child in stronger.items()}

@@ -34,6 +34,20 @@ class Duration(float):
                 return f"{int(self // seconds)}{unit}"
         return f"{Decimal(repr(float(self))):f}s"
 
+    def written(self) -> str:
+        """As a person would write it, such as `1h30m` or `250ms`. `parse` reads this back too."""
+        rest, terms = Decimal(repr(float(self))), []
+        if rest > 10**15:
+            return self.text()
+        if 0 < rest < 1:
+            return f"{(rest * 1000).normalize():f}ms"
+        for unit in "dhm":
+            # One day is 24h to most people.
+            if rest >= _SECONDS[unit] and (unit != "d" or rest % _SECONDS[unit] == 0 < rest - _SECONDS[unit]):
+                number, rest = int(rest // _SECONDS[unit]), rest % _SECONDS[unit]
+                terms.append(f"{number}{unit}")
+        return "".join([*terms, f"{rest.normalize():f}s" if rest or not terms else ""])
+
 
 class ByteSize(int):
     """Bytes."""
@@ -48,6 +62,15 @@ class ByteSize(int):
             stem = match[1] + match[2].upper()
             raise ValueError(f"is ambiguous. Write {stem}iB for powers of 1024 or {stem}B for powers of 1000")
         raise ValueError("is not a size. Write it as 16GiB, 16 GB or a whole number of bytes")
+
+    def written(self) -> str | int:
+        """In the shortest exact form that `parse` reads back, such as `1.5GiB` or `890GB`, or else a count of bytes."""
+        texts = [
+            f"{(Decimal(self) / _BYTES[unit.lower()]).normalize():f}{unit}"
+            for unit in ("PiB", "PB", "TiB", "TB", "GiB", "GB", "MiB", "MB", "KiB", "KB")
+            if self >= _BYTES[unit.lower()] and self * 100 % _BYTES[unit.lower()] == 0
+        ]
+        return min(texts, key=lambda text: len(text.rstrip("KMGTPiB")), default=int(self))
 
 
 def size(count: float) -> str:

@@ -8,8 +8,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+from grug.config.parsing.encoding import plain
 from grug.config.sections.faults import FaultsConfig
-from grug.config.serialization import plain
 from grug.controller import spikes
 from grug.controller.effects import Answer, StoreChange
 from grug.controller.events import ChangeStored, SetRequest

@@ -11,6 +11,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,6 @@ from jax.sharding import Mesh
 
 from grug.config.env.compilation import FLAG_VARIABLES
 from grug.config.schema import LaunchConfig
-from grug.config.serialization import plain
 from grug.train.step import Training
 from grug.worker.exchange import exchange
 from grug.worker.link import site_module
@@ -77,7 +77,7 @@ def _key(config: LaunchConfig, mesh: Mesh, source: str) -> str:
     client = devices[0].client
     made_of = [
         source,
-        [plain(part) for part in (config.trainer, config.offload, config.run.steps, config.run.seed)],
+        [asdict(config.trainer), asdict(config.offload), config.run.steps, config.run.seed],
         [config.cluster.accelerator, config.cluster.nodes, config.cluster.slices, config.cluster.topology],
         [os.environ.get(name) for name in FLAG_VARIABLES],
         jax.config.values,

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from grug.config.parsing.kinds import as_arguments, values_in
+from grug.config.parsing.kinds import as_arguments, is_section, values_in
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
 
@@ -15,6 +15,9 @@ def worker_config(data: Mapping[str, Any], schema: type[LaunchConfig] | None = N
     """Reads what `Resolved.to_json` wrote. If the user's class is not found, their settings are still attributes."""
     schema = schema or _find_schema(data["schema"]["module"], data["schema"]["qualname"])
     resolved = Resolved.from_json(data, schema=schema)
+    if "draccus" in sys.modules:
+        # The script may dump it.
+        importlib.import_module("grug.config.draccus_codecs")
     return _with_extra_fields(resolved.config, resolved.extra)
 
 
@@ -49,14 +52,14 @@ def _with_attribute_access(data: Any) -> Any:
 
 def _with_extra_fields(section: Any, extra: Any) -> Any:
     """A copy of `section`, as an instance of a generated subclass that also has the settings in `extra`."""
-    if not isinstance(extra, Mapping):
+    if not isinstance(extra, Mapping) or (extra and not is_section(section)):
         # The user's own setting has the name of one of grug's sections.
         return _with_attribute_access(extra)
     if not extra:
         return section
-    base: type = type(section)
+    base: Any = type(section)
     known = {name: _with_extra_fields(value, extra.get(name, {})) for name, value in values_in(section).items()}
     added = {name: _with_attribute_access(child) for name, child in extra.items() if name not in known}
     fields = [(name, Any, dataclasses.field(default=None)) for name in added]
-    cls = dataclasses.make_dataclass(base.__name__, fields, bases=(base,), frozen=True)
+    cls = dataclasses.make_dataclass(base.__name__, fields, bases=(base,), frozen=base.__dataclass_params__.frozen)
     return cls(**as_arguments(base, known), **added)

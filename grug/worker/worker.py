@@ -16,9 +16,10 @@ from jax.sharding import Mesh
 
 from grug.checkpoint.arrays.manifest import ResumeInfo
 from grug.checkpoint.cadence import is_due, passes_multiple, steps_until_due
+from grug.config.parsing.encoding import plain
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig, recovery_of
-from grug.config.serialization import plain, with_section
+from grug.config.serialization import with_section
 from grug.config.units import Duration
 from grug.errors import EXIT_STOPPED, ConfigError, NonFinite, RunFailed
 from grug.protocol import Cadence, CadenceSettings, FaultsSet, Leaving, Notice, Ready, SetFaults, StepDone

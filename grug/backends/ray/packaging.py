@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from grug.config.parsing.encoding import plain
 from grug.config.schema import LaunchConfig
-from grug.config.serialization import plain
 from grug.config.units import size
 from grug.errors import ConfigError
 

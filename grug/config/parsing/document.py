@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from grug.errors import ConfigError
 
@@ -34,11 +34,28 @@ class Node:
     """Text without quotes, which may therefore spell null."""
     from_command_line: bool = False
     """On the command line only `null` means null. `~` and the empty string are text."""
+    whole: bool = False
+    """It has every key of its section, as an object or a stored config has."""
+    cls: type | None = None
+    """The class of the object that it was made from."""
 
     @property
     def is_null(self) -> bool:
         spellings = ("null",) if self.from_command_line else ("", "~", "null", "Null", "NULL")
         return self.value is None or (self.unquoted and self.value in spellings)
+
+
+class Subtree(NamedTuple):
+    """What an alias or an `!include` stands for, with the sizes that count towards the limits wherever it is used."""
+
+    node: Node
+    values: int
+    characters: int
+    height: int
+
+
+Include = Callable[[str, str], Subtree]
+"""Is given the path after an `!include`, and the place of that line."""
 
 
 def decode_text(data: bytes, name: str) -> str:
@@ -53,13 +70,18 @@ def decode_text(data: bytes, name: str) -> str:
 
 def parse(text: str, name: str, problems: list[str], *, lines: bool = True) -> Node:
     """Reads one document. Faults that leave the rest readable go to `problems`, and others are raised."""
+    return parse_file(text, name, problems, None, lines=lines).node
+
+
+def parse_file(text: str, name: str, problems: list[str], include: Include | None, *, lines: bool = True) -> Subtree:
     import yaml
 
     if text.lstrip().startswith("{"):
         text = re.sub(r"\\\\|\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", _join_surrogates, text, flags=re.I)
-    builder = _Builder(name, problems, lines)
+    builder = _Builder(name, problems, lines, include)
     try:
-        return builder.document(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        node = builder.document(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        return Subtree(node, builder.values, builder.characters, max(builder.deepest - 1, 0))
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in str(error.problem):  # The scanner reads ahead, and can meet its own limit first.
             builder.check_limits(builder.place(error.problem_mark), 0, 0, MAX_DEPTH + 1)
@@ -91,10 +113,9 @@ def _join_surrogates(match: re.Match[str]) -> str:
 class _Builder:
     """Builds nodes from parser events. It counts the size of each alias without expanding it, to refuse YAML bombs."""
 
-    def __init__(self, name: str, problems: list[str], lines: bool) -> None:
-        self.name, self.problems, self.lines = name, problems, lines
-        # Each anchor's node, with its number of values, its number of characters and its height.
-        self.anchors: dict[str, tuple[Node, int, int, int]] = {}
+    def __init__(self, name: str, problems: list[str], lines: bool, include: Include | None) -> None:
+        self.name, self.problems, self.lines, self.include = name, problems, lines, include
+        self.anchors: dict[str, Subtree] = {}
         self.values = self.characters = self.deepest = 0
 
     def place(self, mark: Any) -> str:
@@ -120,8 +141,8 @@ class _Builder:
             raise ConfigError(f"{origin}: is nested more than {MAX_DEPTH} levels deep, the limit for a config.")
         if self.values > MAX_VALUES or self.characters > MAX_EXPANDED_TEXT:
             raise ConfigError(
-                f"{origin}: with its aliases expanded, this passes the limit of {MAX_VALUES:,} values "
-                f"or {MAX_EXPANDED_TEXT // 2**20} MiB of text for a config."
+                f"{origin}: with its aliases expanded and its files included, this passes the limit of "
+                f"{MAX_VALUES:,} values or {MAX_EXPANDED_TEXT // 2**20} MiB of text for a config."
             )
 
     def node(self, event: Any, events: Iterator[Any], depth: int) -> Node:
@@ -129,11 +150,17 @@ class _Builder:
         if _event_type(event) == "Alias":
             if event.anchor not in self.anchors:
                 raise ConfigError(f"{origin}: this alias names no complete anchor. Quote text that starts with *.")
-            node, values, characters, height = self.anchors[event.anchor]
-            self.check_limits(origin, values, characters, depth + height)
-            return node
+            return self.insert(self.anchors[event.anchor], origin, depth)
+        if event.tag == "!include" and self.include is not None:
+            if _event_type(event) != "Scalar" or not event.value:
+                raise ConfigError(f"{origin}: !include takes the path of one file.")
+            included = self.include(event.value, origin)
+            if event.anchor:
+                self.anchors[event.anchor] = included
+            return self.insert(included, origin, depth)
         if event.tag is not None and event.tag not in _PLAIN_TAGS | _TEXT_TAGS:
-            self.problems.append(f"{origin}: a config is plain data and takes no tags. Quote text that starts with !.")
+            tags = "no tags but !include" if self.include else "no tags"
+            self.problems.append(f"{origin}: a config is plain data and takes {tags}. Quote text that starts with !.")
         values, characters, deepest = self.values, self.characters, self.deepest
         self.deepest = 0
         self.check_limits(origin, 1, len(getattr(event, "value", "")), depth)
@@ -145,9 +172,14 @@ class _Builder:
                 children.append(self.node(child, events, depth + 1))
             node = Node(children if _event_type(event) == "SequenceStart" else self.mapping(children), origin)
         if event.anchor:
-            self.anchors[event.anchor] = node, self.values - values, self.characters - characters, self.deepest - depth
+            sizes = self.values - values, self.characters - characters, self.deepest - depth
+            self.anchors[event.anchor] = Subtree(node, *sizes)
         self.deepest = max(self.deepest, deepest)
         return node
+
+    def insert(self, subtree: Subtree, origin: str, depth: int) -> Node:
+        self.check_limits(origin, subtree.values, subtree.characters, depth + subtree.height)
+        return subtree.node
 
     def mapping(self, children: list[Node]) -> dict[str, Node]:
         own: dict[str, Node] = {}

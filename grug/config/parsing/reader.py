@@ -1,153 +1,144 @@
-"""Checks raw nodes against a schema, and collects every problem instead of stopping at the first."""
+"""Checks the nodes of one layer against a schema, and collects every problem instead of stopping at the first."""
 
-import dataclasses
-import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from grug.config.env.secrets import looks_secret
-from grug.config.nearest import nearest
+from grug.config.parsing.decoding import key_data
 from grug.config.parsing.document import MAX_DEPTH, Node, parse
-from grug.config.parsing.kinds import Kind, defaults_of, fields_of, keys_of, values_in
+from grug.config.parsing.draccus_types import TYPE_KEY
+from grug.config.parsing.encoding import plain
+from grug.config.parsing.kinds import VARIANT_FORMS, KeyPath, Kind, declared, unsupported_text
 from grug.config.parsing.scalars import read_free_form, read_scalar
-from grug.config.tree import DEFAULT, NOT_UNICODE, Leaf, Tree, is_unicode, values
+from grug.config.parsing.unknown_keys import unknown_key_advice
+from grug.config.tree import NOT_UNICODE, Deferred, Entry, Leaf, Tree, as_text, is_unicode, merge, values
 from grug.errors import ConfigError
 
-KeyPath = tuple[str, ...]
 MAX_PROBLEMS = 100
-
-
-def from_python(value: Any, origin: str, default: Any = None, depth: int = 0) -> Node:
-    """A Python value as nodes. Fields of a dataclass that equal those of `default` are left unset."""
-    if depth > MAX_DEPTH:
-        raise ConfigError(f"{origin}: is nested more than {MAX_DEPTH} levels deep, the limit for a config.")
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        if dataclasses.is_dataclass(default):
-            default = values_in(default)
-        defaults = default if isinstance(default, dict) else {}
-        children = {
-            name: from_python(child, origin, defaults.get(name), depth + 1)
-            for name, child in values_in(value).items()
-            if name not in defaults or dataclasses.is_dataclass(child) or not _same(child, defaults[name])
-        }
-        return Node(children, origin)
-    if isinstance(value, Mapping):
-        return Node({str(name): from_python(child, origin, None, depth + 1) for name, child in value.items()}, origin)
-    if isinstance(value, list | tuple):
-        return Node([from_python(child, origin, None, depth + 1) for child in value], origin)
-    return Node(os.fspath(value) if isinstance(value, os.PathLike) else value, origin)
-
-
-def _same(value: Any, default: Any) -> bool:
-    # Compare reprs, because == treats True as 1 and ignores the order of the mesh's axes.
-    return repr(value) == repr(default)
-
-
-def nearest_key(key: str, schema: type) -> str | None:
-    """The key that was probably meant: the same name in another section, or the closest spelling."""
-    keys = list(keys_of(schema))
-    section, _, name = key.rpartition(".")
-    siblings = {other.rpartition(".")[2]: other for other in keys if other.rpartition(".")[0] == section}
-    if match := nearest(name, siblings, 0.75):
-        return siblings[match]
-    moved = [other for other in keys if other.rpartition(".")[2] == name]
-    if moved:
-        return nearest(key, moved, 0)
-    if name.isupper():
-        return f"env.{name}"
-    return siblings.get(nearest(name, siblings, 0.5) or "")
+Complete = Callable[["Reader", Any, Kind, KeyPath, str], Any]
 
 
 class Reader:
     """Reads nodes as the settings of one config class, and collects the problems that it finds.
 
-    The methods that read return a Leaf or a Tree, or None after recording a problem.
+    The methods that read return a Leaf or a Tree, or None after recording a problem. `complete` finishes a list's
+    items, which no other layer adds to.
     """
 
-    def __init__(self, schema: type) -> None:
-        self.schema = schema
+    def __init__(self, schema: type, complete: Complete) -> None:
+        self.schema, self._complete = schema, complete
         self.root = Kind("section", schema)
+        self.level = 0
+        """That of the layer that is being read. A stronger one has a higher level."""
         self.problems: list[str] = []
+        self.warnings: list[str] = []
         self.invalid_sections: set[str] = set()
         """Top-level sections with a problem, on which further checks would mislead."""
 
-    def _refuse(self, origin: str, path: KeyPath, message: str) -> None:
+    def trial(self) -> "Reader":
+        """A reader with which to try something, whose findings count only once they are adopted."""
+        reader = Reader(self.schema, self._complete)
+        reader.level = self.level
+        return reader
+
+    def adopt(self, trial: "Reader") -> None:
+        self.problems += trial.problems
+        self.warnings += trial.warnings
+        self.invalid_sections |= trial.invalid_sections
+
+    def refuse(self, origin: str, path: KeyPath, message: str) -> None:
         self.problems.append(f"{origin}: {message}{'' if message.endswith(('.', '?')) else '.'}")
-        self.invalid_sections.update(path[:1] or fields_of(self.schema))
+        self.invalid_sections.update(path[:1] or self.root.fields)
         if len(self.problems) >= MAX_PROBLEMS:
             raise ConfigError(*self.problems, f"Stopped after {len(self.problems)} problems.")
+
+    def refuse_value(self, node: Node, path: KeyPath, reason: str) -> None:
+        key = ".".join(path)
+        if looks_secret(path[-1]):
+            # A decoder's own message may repeat the value.
+            return self.refuse(node.origin, path, f"{key} {reason.partition(': ')[0]}")
+        shown = "" if isinstance(node.value, dict | list) else f"={_shown(node.value)}"
+        return self.refuse(node.origin, path, f"{key}{shown} {reason}")
 
     def layer(self, node: Node, key: Sequence[str] = ()) -> Tree:
         """The settings of a whole document, or of one override."""
         return self._read_at_key(node, self.root, (), tuple(key)) or {}
 
+    def complete(self, tree: Any, kind: Kind, path: KeyPath, origin: str) -> Any:
+        return self._complete(self, tree, kind, path, origin)
+
     def _read_at_key(self, node: Node, kind: Kind, path: KeyPath, rest: KeyPath) -> Any:
         """Reads `node` as the value of the dotted key `rest`, inside the value at `path`."""
         if not rest:
-            return self._read(node, kind, path)
-        name, rest = rest[0], rest[1:]
-        if len(path) + len(rest) > MAX_DEPTH:
-            return self._refuse(node.origin, path, f"a key is nested more than {MAX_DEPTH} levels deep, the limit")
+            return self.read(node, kind, path)
+        if len(path) + len(rest) > MAX_DEPTH + 1:
+            return self.refuse(node.origin, path, f"a key is nested more than {MAX_DEPTH} levels deep, the limit")
+        name, key = rest[0], ".".join(path)
+        if not kind.takes_keys:
+            return self.refuse(node.origin, path, f"{key} is one value and has no key {name}. Set {key} as a whole")
+        if kind.form in VARIANT_FORMS:
+            for name in reversed(rest):
+                node = Node({name: node}, node.origin)
+            return self.read(node, kind, path)
         if kind.form == "section":
-            name = name.replace("-", "_")
-            if name not in fields_of(kind.cls):
-                return self._refuse_unknown_key(node, kind, path, name, rest)
-            inner = fields_of(kind.cls)[name]
-        elif kind.form in ("mapping", "any"):
-            if not is_unicode(name):
-                return self._refuse(node.origin, path, f"a key of {'.'.join(path)} {NOT_UNICODE}")
-            inner = kind.item
-        else:
-            key = ".".join(path)
-            return self._refuse(node.origin, path, f"{key} is one value and has no key {name}. Set {key} as a whole")
-        child = self._read_at_key(node, inner, (*path, name), rest)
+            name = _key_of(name, kind)
+            if name not in kind.fields:
+                advice = unknown_key_advice(self.root, kind, path, name, rest[1:])
+                return self.refuse(node.origin, path, f"unknown key {'.'.join((*path, name, *rest[1:]))}. {advice}")
+        elif not is_unicode(name):
+            return self.refuse(node.origin, path, f"a key of {key} {NOT_UNICODE}")
+        elif kind.key is not None:
+            try:
+                name = as_text(plain(key_data(name, kind.key)))
+            except ValueError as error:
+                return self.refuse(node.origin, path, f"the key {_shown(name)} of {key} {error}")
+        inner = kind.fields[name] if kind.form == "section" else kind.item
+        child = self._read_at_key(node, inner, (*path, name), rest[1:])
         return None if child is None else {name: child}
 
-    def _refuse_unknown_key(self, node: Node, kind: Kind, path: KeyPath, name: str, rest: KeyPath) -> None:
-        match = nearest_key(".".join((*path, name)), self.schema)
-        advice = f"Did you mean {'.'.join((match, *rest))}?" if match else ""
-        known = f"{'.'.join(path) or 'A config'} has: {', '.join(fields_of(kind.cls))}."
-        self._refuse(node.origin, path, f"unknown key {'.'.join((*path, name, *rest))}. {advice or known}")
-
-    def _read(self, node: Node, kind: Kind, path: KeyPath) -> Any:
+    def read(self, node: Node, kind: Kind, path: KeyPath) -> Any:
         key = ".".join(path)
-        if (
-            node.from_command_line
-            and kind.form not in ("scalar", "choice")
-            and node.value.lstrip().startswith(("[", "{"))
-        ):
+        if kind.form == "unsupported":
+            return self.refuse(node.origin, path, f"{key}: {unsupported_text(kind)}")
+        if isinstance(node.value, ValueError):
+            return self.refuse(node.origin, path, f"{key} {node.value}")
+        if node.from_command_line and (kind.takes_keys or kind.takes_items) and node.value.lstrip()[:1] in ("[", "{"):
             try:
                 node = parse(node.value, node.origin, self.problems, lines=False)
             except ConfigError as error:
-                return self._refuse(node.origin, path, key + error.problems[0].removeprefix(f"{node.origin}:"))
+                # A union or a decoder may take it as text.
+                if kind.form not in ("union", "decoded"):
+                    return self.refuse(node.origin, path, key + error.problems[0].removeprefix(f"{node.origin}:"))
+                node = replace(node, from_command_line=False)
         if node.is_null:
             return self._read_null(node, kind, path)
-        if isinstance(node.value, dict) and kind.form in ("section", "mapping", "any"):
+        if kind.form == "registry" and not isinstance(node.value, dict):
+            return self.refuse(node.origin, path, f"{key} holds keys, not one value. To choose, set {key}.{TYPE_KEY}")
+        if kind.form in VARIANT_FORMS:
+            return Deferred((Entry(self.level, node),), node.origin)
+        if isinstance(node.value, dict) and kind.takes_keys:
             return self._read_mapping(node, kind, path)
         if kind.form == "list" or (kind.form == "any" and isinstance(node.value, list)):
             return self._read_list(node, kind, path)
         if kind.form in ("section", "mapping"):
-            return self._refuse(node.origin, path, f"{key} holds keys, not one value. Set {key}.KEY")
+            return self.refuse(node.origin, path, f"{key} holds keys, not one value. Set {key}.KEY")
         if isinstance(node.value, dict | list):
-            return self._refuse(node.origin, path, f"{key} takes one value. Quote text that starts with {{ or [")
+            return self.refuse(node.origin, path, f"{key} takes one value. Quote text that starts with {{ or [")
         try:
-            value = (
-                read_free_form(node.value, unquoted=node.unquoted)
-                if kind.form == "any"
-                else read_scalar(node.value, kind)
-            )
+            if kind.form == "any":
+                return Leaf(read_free_form(node.value, unquoted=node.unquoted), node.origin)
+            return Leaf(read_scalar(node.value, kind), node.origin)
         except ValueError as error:
-            shown = "" if looks_secret(path[-1]) else f"={_shown(node.value)}"
-            return self._refuse(node.origin, path, f"{key}{shown} {error}")
-        return Leaf(value, node.origin)
+            return self.refuse_value(node, path, str(error))
 
     def _read_null(self, node: Node, kind: Kind, path: KeyPath) -> Any:
         key = ".".join(path)
-        if node.value == "" and path[0] == "env" and len(path) == 2:
-            return self._refuse(node.origin, path, f'{key} has no value. Write "" for empty text, or null to remove it')
+        if node.value == "" and path[:-1] in (("env",), ("workers", *path[1:2], "env")):
+            return self.refuse(node.origin, path, f'{key} has no value. Write "" for empty text, or null to remove it')
         if (
-            kind.form in ("section", "mapping")
+            kind.form in ("section", "mapping", "registry")
             and not node.from_command_line
             and (node.value == "" or not kind.optional)
         ):
@@ -155,64 +146,65 @@ class Reader:
         if kind.optional:
             return Leaf(None, node.origin)
         advice = "Write [] for an empty list" if kind.form == "list" else "Give it a value, or leave the key out"
-        return self._refuse(node.origin, path, f"{key} cannot be null. {advice}")
+        return self.refuse(node.origin, path, f"{key} cannot be null. {advice}")
 
     def _read_mapping(self, node: Node, kind: Kind, path: KeyPath) -> Tree:
         tree: Tree = {}
         for name, child in node.value.items():
             # Split a section's keys at dots. A mapping's keys are the user's own text, and may hold dots.
             rest = tuple(name.split(".")) if kind.form == "section" else (name,)
-            self._add_keys(tree, self._read_at_key(child, kind, path, rest) or {}, path, child.origin)
+            self.add_keys(tree, self._read_at_key(child, kind, path, rest) or {}, path, child.origin)
         return tree
 
-    def _add_keys(self, tree: Tree, more: Tree, path: KeyPath, origin: str) -> None:
+    def add_keys(self, tree: Tree, more: Tree, path: KeyPath, origin: str) -> None:
+        """Adds what the same file says in another place, where a key may not come again."""
         for name, child in more.items():
             if name not in tree:
                 tree[name] = child
             elif isinstance(tree[name], dict) and isinstance(child, dict):
-                self._add_keys(tree[name], child, (*path, name), origin)
+                self.add_keys(tree[name], child, (*path, name), origin)
+            elif _has_deferred_keys(tree[name]) and _has_deferred_keys(child):
+                tree[name] = merge(tree[name], child)
             else:
                 first = f", first given at {tree[name].origin}" if isinstance(tree[name], Leaf) else ""
-                self._refuse(origin, path, f"duplicate key {'.'.join((*path, name))}{first}. Keep one")
+                self.refuse(origin, path, f"duplicate key {'.'.join((*path, name))}{first}. Keep one")
 
     def _read_list(self, node: Node, kind: Kind, path: KeyPath) -> Any:
         key, nodes = ".".join(path), node.value
         if isinstance(nodes, dict):
-            return self._refuse(node.origin, path, f"{key} takes a list, such as [a, b]")
+            return self.refuse(node.origin, path, f"{key} takes a list, such as [a, b]")
         if not isinstance(nodes, list):
             # One value stands for a list of one, unless it may have been meant as several.
             several = r"^$|\s" if path in (("run", "command"), ("alerts", "command")) else r"^$|,"
             if isinstance(nodes, str) and re.search(several, re.sub(r"\{[^{}]*\}", "_", nodes)):
-                return self._refuse(node.origin, path, f"{key} takes a list. Write [a, b], or ['a, b'] for one item")
+                return self.refuse(node.origin, path, f"{key} takes a list. Write [a, b], or ['a, b'] for one item")
             nodes = [node]
-        items = []
+        if kind.members and len(nodes) != len(kind.members):
+            return self.refuse(node.origin, path, f"{key} takes a list of {len(kind.members)}, and has {len(nodes)}")
+        items, problems = [], len(self.problems)
         for index, child in enumerate(nodes):
-            place = (*path, str(index))
-            if kind.item.cls is str and not kind.item.optional and child.unquoted:
+            place, inner = (*path, str(index)), kind.item_at(index)
+            if inner.cls is str and not inner.optional and child.unquoted:
                 child = Node(child.value, child.origin)
-            item = self._read(child, kind.item, place)
-            if item is not None or kind.item.form in ("section", "mapping"):
-                items.append(values(self.complete(item or {}, kind.item, place, child.origin)))
-        return Leaf(items, node.origin)
+            item = self.read(child, inner, place)
+            if item is None and inner.form in ("section", "mapping"):
+                item = {}
+            elif item is None and inner.form == "registry" and len(self.problems) == problems:
+                item = self.read(Node({}, child.origin), inner, place)
+            if item is not None and (item := self.complete(item, inner, place, child.origin)) is not None:
+                items.append(values(item))
+        # With an item missing, the others would be taken for their neighbours' types.
+        return None if kind.members and len(items) < len(nodes) else Leaf(items, node.origin)
 
-    def complete(self, tree: Any, kind: Kind, path: KeyPath, origin: str) -> Any:
-        """Fills in the defaults of the sections that a layer added, and reports required keys that are missing."""
-        if not isinstance(tree, dict):
-            return tree
-        if kind.form != "section":
-            return {name: self.complete(child, kind.item, (*path, name), origin) for name, child in tree.items()}
-        defaults, result = defaults_of(kind.cls), {}
-        for name, inner in fields_of(kind.cls).items():
-            place, child = (*path, name), tree.get(name)
-            if child is None and name in defaults:
-                child = self._read(from_python(defaults[name], DEFAULT), inner, place)
-            elif child is None and inner.form == "section":
-                child = {}
-            elif child is None and place[0] not in self.invalid_sections:
-                self._refuse(origin, ("", *place), f"{'.'.join(place)} has no default. Give it a value")
-            if child is not None:
-                result[name] = self.complete(child, inner, place, origin)
-        return result
+
+def _key_of(name: str, section: Kind) -> str:
+    """A dash may stand for an underscore, and draccus writes a field's name where grug writes its key."""
+    name = name.replace("-", "_")
+    return next((key for key, field in declared(section.cls).items() if field.name == name), name)
+
+
+def _has_deferred_keys(setting: Any) -> bool:
+    return isinstance(setting, Deferred) and isinstance(setting.value[-1].node.value, dict)
 
 
 def _shown(value: Any) -> str:

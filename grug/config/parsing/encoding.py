@@ -1,0 +1,106 @@
+"""Converts a config's objects to JSON data, which is valid again as a config file."""
+
+import contextlib
+import functools
+import json
+import math
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from grug.config.parsing import draccus_types
+from grug.config.parsing.kinds import ANY, Kind, defaults_of, is_section, unsupported_text, values_in
+from grug.config.tree import as_text
+from grug.config.units import Duration
+
+
+class Spelling(NamedTuple):
+    """The data that a decoder made a value from. It is stored as it is, so the type needs no encoder."""
+
+    kind: Kind
+    value: Any
+    data: Any
+
+
+def plain(value: Any, kind: Kind = ANY, spellings: Sequence[Spelling] = ()) -> Any:
+    """A config, or any part of one. Raises a ValueError, whose message follows a key, for what JSON cannot hold."""
+    if kind.form == "unsupported":
+        raise ValueError(f"is set, and {unsupported_text(kind)}")
+    if value is None:
+        return None
+    if kind.form in ("union", "decoded"):
+        for spelling in spellings:
+            if spelling.value is value and spelling.kind == kind:
+                return spelling.data
+        kind = kind.for_value(value)
+    if kind.form == "decoded":
+        return encode(value, kind.cls)
+    if isinstance(value, str | bool):
+        return value
+    if isinstance(value, Duration):
+        return value.text()
+    if isinstance(value, int):
+        return int(value)
+    if is_section(value):
+        return _section(value, kind, spellings)
+    if isinstance(value, Mapping):
+        return {key_text(name, kind, spellings): plain(child, kind.item, spellings) for name, child in value.items()}
+    if isinstance(value, list | tuple | set):
+        items = [plain(child, kind.item_at(index), spellings) for index, child in enumerate(value)]
+        # A set's order differs from process to process.
+        return sorted(items, key=json.dumps) if isinstance(value, set) else items
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, numbers.Real) and math.isfinite(value):
+        return value
+    raise ValueError("is not JSON data")
+
+
+def _section(instance: Any, kind: Kind, spellings: Sequence[Spelling]) -> dict[str, Any]:
+    section, data = kind.of_object(instance), {}
+    if kind.form == "registry":
+        data[draccus_types.TYPE_KEY] = draccus_types.choice_name(kind.cls, section.cls)
+    kinds = section.fields
+    for key, child in values_in(instance).items():
+        try:
+            data[key] = plain(child, kinds[key], spellings)
+        except ValueError:
+            if key not in left_to_class(section):
+                raise
+    return data
+
+
+def key_text(key: Any, mapping: Kind, spellings: Sequence[Spelling] = ()) -> str:
+    return str(key) if mapping.key is None else as_text(plain(key, mapping.key, spellings))
+
+
+def encode(value: Any, hint: Any) -> Any:
+    """Data that the type's decoder turns into `value` again."""
+    for encoded, is_registered in draccus_types.encodings(hint, value):
+        with contextlib.suppress(ValueError, TypeError):
+            data = plain(encoded)
+            again = draccus_types.decode(hint, data)
+            # A class need not define equality.
+            if is_registered or again == value:
+                return data
+    name = draccus_types.name_of(hint)
+    raise ValueError(f"is a {name} that cannot be stored. Give it as text, or give {name} to draccus.encode.register")
+
+
+@functools.cache
+def left_to_class(section: Kind) -> frozenset[str]:
+    """The keys whose defaults are no data, such as a function or infinity. The class supplies those itself."""
+    keys = set()
+    for key, default in defaults_of(section.cls).items():
+        try:
+            plain(default, section.fields[key])
+        except ValueError:
+            # A layer may change one key of a section, and the others would then lose this default in silence.
+            if not is_section(default) or section.fields[key].form in ("decoded", "unsupported"):
+                keys.add(key)
+    return frozenset(keys)
+
+
+def storable_defaults(section: Kind) -> dict[str, Any]:
+    return {key: default for key, default in defaults_of(section.cls).items() if key not in left_to_class(section)}
