@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from grug.config.schema import LaunchConfig as LaunchConfig
     from grug.config.sections.alerts import AlertsConfig as AlertsConfig
     from grug.config.sections.checkpoint import CheckpointConfig as CheckpointConfig
+    from grug.config.sections.cluster import AcceleratorProfileConfig as AcceleratorProfileConfig
     from grug.config.sections.cluster import ClusterConfig as ClusterConfig
     from grug.config.sections.faults import FaultsConfig as FaultsConfig
     from grug.config.sections.faults import WatchConfig as WatchConfig
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from grug.config.sections.trainer import ModelConfig as ModelConfig
     from grug.config.sections.trainer import OptimizerConfig as OptimizerConfig
     from grug.config.sections.trainer import TrainerConfig as TrainerConfig
+    from grug.config.sections.workers import GroupAllocatorConfig as GroupAllocatorConfig
+    from grug.config.sections.workers import WorkerGroupConfig as WorkerGroupConfig
     from grug.config.units import ByteSize as ByteSize
     from grug.config.units import Duration as Duration
     from grug.errors import ConfigError as ConfigError
@@ -49,12 +52,13 @@ _EXPORTS = {
     "grug.config.schema": ["LaunchConfig"],
     "grug.config.sections.alerts": ["AlertsConfig"],
     "grug.config.sections.checkpoint": ["CheckpointConfig"],
-    "grug.config.sections.cluster": ["ClusterConfig"],
+    "grug.config.sections.cluster": ["AcceleratorProfileConfig", "ClusterConfig"],
     "grug.config.sections.faults": ["FaultsConfig", "WatchConfig"],
     "grug.config.sections.memory": ["AllocatorConfig", "MemoryConfig", "OffloadConfig"],
     "grug.config.sections.recovery": ["RecoveryConfig"],
     "grug.config.sections.run": ["ExportConfig", "RunConfig"],
     "grug.config.sections.trainer": ["DataConfig", "ModelConfig", "OptimizerConfig", "TrainerConfig"],
+    "grug.config.sections.workers": ["GroupAllocatorConfig", "WorkerGroupConfig"],
     "grug.config.units": ["ByteSize", "Duration"],
     "grug.errors": ["ConfigError", "LaunchError", "RunFailed"],
     "grug.launcher.launch": ["run"],

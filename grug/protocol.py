@@ -7,6 +7,8 @@ This module does no I/O and imports nothing that does, so that pure code can use
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, NotRequired, Self, TypedDict
 
+from grug.config.rank_info import RankInfo as RankInfo
+
 SUPERVISOR_SOCKET = "GRUG_SUPERVISOR"
 # How long a supervisor holds back a process's `Failed`, waiting for its `ExitHandlersRan`.
 EXIT_HANDLER_SECONDS = 5.0
@@ -63,20 +65,6 @@ class NodeInfo:
     """What its label says that it has."""
 
 
-@dataclass(frozen=True)
-class RankInfo:
-    """A worker's place in the gang."""
-
-    rank: int
-    world_size: int
-    local_rank: int
-    node_rank: int
-    coordinator: str | None = None
-    """`host:port`. A plan cannot know it, and leaves its placeholders as they are."""
-    gpus: str | None = None
-    """The GPUs that Ray gave it, with commas between. By default a node's are dealt out in order."""
-
-
 class AllocatorSettings(TypedDict):
     """The allocator's settings as a process reads them back. The system allocator has only a `kind`."""
 
@@ -117,6 +105,7 @@ class EnvironmentRecord(TypedDict):
 
     rank: int
     node: int
+    groups: list[str]
     command: list[str] | None
     env: dict[str, str | None]
     origins: dict[str, str | dict[str, str]]
@@ -309,7 +298,10 @@ class Prepare(Message):
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
-        return cls(rank=RankInfo(**fields.pop("rank")), spec=WorkerSpec(**fields.pop("spec")), **fields)
+        rank = fields.pop("rank")
+        return cls(
+            rank=RankInfo(**rank | {"groups": tuple(rank["groups"])}), spec=WorkerSpec(**fields.pop("spec")), **fields
+        )
 
 
 @dataclass(frozen=True)

@@ -139,7 +139,7 @@ def compute_dtype_name(config: LaunchConfig) -> str:
     """It follows the config and not this machine, so that a laptop compiles the step that the cluster runs."""
     name = config.trainer.model.compute_dtype
     if name == "auto":
-        return "float32" if config.cluster.accelerator == "cpu" else "bfloat16"
+        return "float32" if config.cluster.profile.platform == "cpu" else "bfloat16"
     return name
 
 

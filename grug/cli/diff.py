@@ -6,7 +6,7 @@ from collections import defaultdict
 from grug.cli.arguments import Arguments, resolve
 from grug.cli.printing import show, show_json
 from grug.config.resolved import Resolved
-from grug.planning.diff import changes
+from grug.planning.diff import changes, written_changes
 from grug.rundir.directory import RunDirectory
 from grug.rundir.stored_config import in_directory, stored_config
 from grug.storage import open_store
@@ -21,13 +21,12 @@ def show_diff(arguments: Arguments, other: str) -> None:
         before = _with_absolute_dir(resolve(Arguments(positionals=[other])))
     else:
         before = stored_config(directory)
-    found = changes(before, after)
     from_nodes = _node_variables(directory) if directory else {}
     if "--json" in arguments.flags:
         nodes = [{"variable": text, "ranks": ranks} for text, ranks in from_nodes.items()]
-        show_json({"changes": [vars(change) for change in found], "from_nodes": nodes})
+        show_json({"changes": [vars(change) for change in changes(before, after)], "from_nodes": nodes})
         return
-    show("\n".join(map(str, found)) or f"No difference from {other}.")
+    show("\n".join(map(str, written_changes(before, after))) or f"No difference from {other}.")
     if from_nodes:
         show("\nThe run's nodes added to these, which a plan cannot know:")
         show("\n".join(f"  {text}  ({ranks_text(ranks)})" for text, ranks in from_nodes.items()))

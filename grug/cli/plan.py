@@ -3,22 +3,29 @@
 import json
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from grug.cli.arguments import Arguments, resolve
 from grug.cli.printing import show, show_json, warn
+from grug.config.env import variables
 from grug.config.env.layers import Part
 from grug.config.env.passwords import mask_passwords
 from grug.config.env.placeholders import config_values
-from grug.config.schema import alerts_of
+from grug.config.groups.selection import Selector, selectors
+from grug.config.groups.settings import is_variable
+from grug.config.resolved import Resolved
+from grug.config.schema import alerts_of, workers_of
 from grug.config.tree import DEFAULT
 from grug.config.units import size
 from grug.errors import EXIT_FINISHED, ConfigError
-from grug.planning.plan import Plan, WorkerPlan, plan
+from grug.planning.oversights import oversights
+from grug.planning.pinned import pinned_warning
+from grug.planning.plan import Plan, WorkerPlan, materialize, plan, planned_parts
 from grug.planning.sizes import Size
 from grug.planning.unused import unused_settings, unused_warning
-from grug.text import columns, count
+from grug.text import columns, count, ranks_text
 
 if TYPE_CHECKING:
     from grug.fit.verdict import Fit
@@ -40,6 +47,8 @@ def plan_command(arguments: Arguments) -> int:
         warn(problem)
     if keys := unused_settings(planned.resolved):
         warn(unused_warning(keys))
+    for warning in [*oversights(planned.resolved), *_pinned_warnings(planned)]:
+        warn(warning)
     if unset := [
         name for name in alerts_of(planned.resolved.config).url_from if name not in planned.resolved.alert_urls
     ]:
@@ -63,9 +72,15 @@ def plan_command(arguments: Arguments) -> int:
     return EXIT_FINISHED
 
 
+def _pinned_warnings(planned: Plan) -> Iterable[str]:
+    kinds = {worker.seat.groups: worker for worker in planned.workers}.values()
+    return filter(None, dict.fromkeys(pinned_warning(planned.resolved, each.env, each.parts) for each in kinds))
+
+
 def render(planned: Plan) -> str:
-    """What the workers share is shown once, and what differs is shown for the first and the last."""
-    resolved, first, last = planned.resolved, planned.workers[0], planned.workers[-1]
+    """What the workers share is shown once, and so is each group. What differs is shown for the first and the last."""
+    resolved = planned.resolved
+    first, last = (materialize(resolved, replace(planned.workers[end].seat, groups=()), {}) for end in (0, -1))
     config, cluster = resolved.config, resolved.config.cluster
     nodes = count(cluster.nodes, f"{cluster.accelerator} node")
     spares = f", and {count(planned.spare_nodes, 'spare node')}" if planned.spare_nodes else ""
@@ -80,12 +95,14 @@ def render(planned: Plan) -> str:
     else:
         lines += [f"Command of rank {w.seat.rank}: {_command(w)}" for w in (first, last)]
 
-    shown = config_values(mask_passwords(resolved.plain_config()), "")
-    hidden = ("env.", "run.command", "trainer.") if config.run.command else ("env.", "run.command")
+    shown = config_values(mask_passwords(resolved.written_config()), "")
+    hidden = ["env.", "run.command", *(f"workers.{name}." for name in workers_of(config))]
+    if config.run.command:
+        hidden.append("trainer.")
     settings = [
         (key, _visible(shown[key]), origin)
         for key, origin in resolved.origins.items()
-        if origin != DEFAULT and not key.startswith(hidden)
+        if origin != DEFAULT and not key.startswith(tuple(hidden))
     ]
     if settings:
         lines += ["", "Settings, apart from defaults", *_table(settings)]
@@ -93,12 +110,44 @@ def render(planned: Plan) -> str:
     rows = []
     for name in sorted(first.parts):
         for index, (part, other) in enumerate(zip(first.parts[name], last.parts[name], strict=True)):
-            text = "(removed)" if part.value is None else _visible(part.text)
+            text = _part_text(part)
             if other.text != part.text:
                 text = f"{text} (rank 0) ... {_visible(other.text)} (rank {last.seat.rank})"
             rows.append(("" if index else name, text, _origin(part)))
     lines += ["", "Environment of each worker, besides its node's own and GRUG_RANK and the like", *_table(rows)]
+    for name, selector in selectors(config).items():
+        lines += ["", _group_heading(resolved, name, selector), *_table(_group_rows(resolved, name))]
     return "\n".join([*lines, "", *planned.host_memory.lines()])
+
+
+def _group_heading(resolved: Resolved, name: str, selector: Selector) -> str:
+    ranks, cluster = selector.places(resolved.config.cluster), resolved.config.cluster
+    if not ranks:
+        who = "no worker"
+    elif selector.hosts is None:
+        who = f"{count(len(ranks), 'worker')}, {ranks_text(ranks)}"
+    else:
+        among = "" if len(ranks) == cluster.world_size else f" of {ranks_text(ranks)}"
+        who = f"the workers{among} that are placed on {', '.join(selector.hosts)}"
+    origins = (resolved.origins[f"workers.{name}.{key}"] for key in ("ranks", "nodes", "hosts"))
+    return f"Group {name}: {who}  ({', '.join(dict.fromkeys(each for each in origins if each != DEFAULT)) or DEFAULT})"
+
+
+def _group_rows(resolved: Resolved, name: str) -> list[tuple[str, str, str]]:
+    """Each value that the group gives, or what has beaten it."""
+    own = [setting for setting in resolved.environment if setting.group == name]
+    rows = []
+    for variable, parts in sorted(planned_parts(resolved, (name,)).items()):
+        texts = [setting.value for setting in own if setting.name == variable]
+        keys = {piece.key for text in texts for piece in variables.split(variable, text or "")}
+        shown = [part for part in parts if part.key in keys or None in texts or (texts and part.value is None)]
+        rows += [("" if index else variable, _part_text(part), _origin(part)) for index, part in enumerate(shown)]
+    others = {setting.name: setting for setting in own if not is_variable(setting.name)}
+    return rows + [(key, _visible(str(setting.value)), setting.origin) for key, setting in others.items()]
+
+
+def _part_text(part: Part) -> str:
+    return "(removed)" if part.value is None else _visible(part.text)
 
 
 def _with_fit(gang: Size, fit: "Fit") -> dict[str, Any]:

@@ -21,7 +21,7 @@ from grug.launcher.launch import ready_to_run_here, run
 from grug.launcher.prometheus import require_free_port
 from grug.launcher.rollback import roll_back
 from grug.launcher.submission import check_submission
-from grug.planning.diff import changes
+from grug.planning.diff import changes, written_changes
 from grug.rundir.directory import RunDirectory
 from grug.rundir.stored_config import in_directory, open_directory, stored_config, stored_launch
 from grug.storage import open_store
@@ -71,7 +71,7 @@ def fork_command(arguments: Arguments) -> int:
         then, resolved = resolve(kept)
     fork.record_fork(parent, kept, child, warn)
     say(f"forked from {parent.url} at step {kept.step}{', which is superseded there' if kept.superseded else ''}")
-    if later := changes(then, newest):
+    if later := written_changes(then, newest):
         say("\n  ".join(["the parent made these changes after that step, and the fork lacks them:", *map(str, later)]))
     return _start(resolved, address)
 
@@ -79,7 +79,7 @@ def fork_command(arguments: Arguments) -> int:
 def _say_what_is_not_undone(then: Resolved, newest: Resolved, resolved: Resolved) -> None:
     """A rollback may be meant to take a change of the config back, and it takes back only the weights."""
     differing = {change.key for change in changes(then, resolved)}
-    if stay := [str(change) for change in changes(then, newest) if change.key in differing]:
+    if stay := [str(change) for change in written_changes(then, newest) if change.key in differing]:
         say("\n  ".join(["these later changes stay, unless you override them:", *stay]))
 
 

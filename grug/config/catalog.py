@@ -1,7 +1,6 @@
 """Every setting of a config class with its type, default and meaning, for `--help` and the reference."""
 
 import ast
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -14,13 +13,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from grug.config.parsing import draccus_types
-from grug.config.parsing.decoding import concrete
 from grug.config.parsing.draccus_types import TYPE_KEY
 from grug.config.parsing.encoding import Spelling, plain
 from grug.config.parsing.kinds import Kind, declared, defaults_of, fields_of, values_in
-from grug.config.units import ByteSize, Duration
+from grug.config.parsing.written import in_units
 from grug.errors import ConfigError
 
+ANY_NAME = "NAME"
 _HEADINGS = ("section", "registry")
 _BARE_TEXT = re.compile(r"(?!null$)[\w./][\w./:@+=-]*")
 
@@ -54,6 +53,9 @@ def _settings(section: Kind, instance: Any, prefix: str, ancestors: tuple[type, 
             yield from _choice_settings(kind, value, key, ancestors)
         elif kind.form == "section":
             yield from _settings(kind, value, f"{key}.", ancestors)
+        elif kind.form == "mapping" and kind.item.form == "section":
+            yield Setting(f"{key}.{ANY_NAME}", kind.item, None, _class_docstring(kind.item.cls))
+            yield from _settings(kind.item, None, f"{key}.{ANY_NAME}.", ancestors)
 
 
 def _choice_settings(registry: Kind, value: Any, key: str, ancestors: tuple[type, ...]) -> Iterator[Setting]:
@@ -97,9 +99,13 @@ def meaning_of(section: type, name: str) -> str:
     if comment := draccus_types.comment_on(section, attribute):
         return comment
     kind = fields_of(section)[name]
-    text = (kind.cls.__doc__ or "") if kind.form in _HEADINGS else ""
+    return _class_docstring(kind.cls) if kind.form in _HEADINGS else ""
+
+
+def _class_docstring(cls: type) -> str:
+    text = cls.__doc__ or ""
     # A dataclass without a docstring is given its signature as one.
-    return "" if not text or text.startswith(f"{kind.cls.__name__}(") else " ".join(text.split())
+    return "" if text.startswith(f"{cls.__name__}(") else " ".join(text.split())
 
 
 @functools.cache
@@ -133,21 +139,3 @@ def value_text(value: Any, kind: Kind, spellings: Sequence[Spelling] = ()) -> st
 def with_units(value: Any, kind: Kind, spellings: Sequence[Spelling] = ()) -> Any:
     """JSON data, with sizes and durations as people write them."""
     return in_units(plain(value, kind, spellings), kind)
-
-
-def in_units(data: Any, kind: Kind) -> Any:
-    """As `with_units`, for what is JSON data already."""
-    if data is None:
-        return None
-    with contextlib.suppress(ValueError):
-        kind = concrete(data, kind)
-        if kind.cls is ByteSize and isinstance(data, int):
-            return ByteSize(data).written()
-        if kind.cls is Duration:
-            return (Duration.parse(data) if isinstance(data, str) else Duration(data)).written()
-    if isinstance(data, list) and kind.form == "list":
-        return [in_units(child, kind.item_at(index)) for index, child in enumerate(data)]
-    if isinstance(data, dict) and kind.form in ("section", "mapping"):
-        kinds = kind.fields if kind.form == "section" else {}
-        return {name: in_units(child, kinds.get(name, kind.item)) for name, child in data.items()}
-    return data

@@ -7,9 +7,8 @@ from grug.config import hardware, size_checks
 from grug.config.env import placeholders
 from grug.config.env.layers import Layer
 from grug.config.env.secrets import looks_secret
+from grug.config.groups.settings import is_variable
 from grug.config.hardware import Problem
-from grug.config.nearest import suggest
-from grug.config.profiles import PROFILES
 from grug.config.resolved import Resolved
 from grug.config.schema import recovery_of
 from grug.config.slurm_options import slurm_problems
@@ -31,7 +30,11 @@ def config_problems(resolved: Resolved, invalid_sections: Set[str]) -> list[str]
     known = placeholders.config_values(resolved.plain_config())
     texts = [(resolved.origins["run.command"], "run.command", word) for word in resolved.config.run.command or ()]
     texts += [(resolved.origins["watch.checkpoints"], "watch.checkpoints", resolved.config.watch.checkpoints or "")]
-    texts += [(s.origin, f"env.{s.name}", s.value) for s in resolved.environment if s.value and s.layer != Layer.SHELL]
+    texts += [
+        (each.origin, f"{f'workers.{each.group}.' if each.group else ''}env.{each.name}", each.value)
+        for each in resolved.environment
+        if each.value and each.layer != Layer.SHELL and is_variable(each.name)
+    ]
     for origin, key, text in texts:
         problems += [f"{origin}: {key} {problem}" for problem in placeholders.placeholder_problems(text, known)]
     return problems
@@ -68,9 +71,8 @@ def _run_problems(resolved: Resolved) -> Iterator[Problem]:
 
 def _cluster_problems(resolved: Resolved, invalid_sections: Set[str]) -> Iterator[Problem]:
     config, cluster = resolved.config, resolved.config.cluster
-    if cluster.accelerator not in PROFILES:
-        advice = suggest(cluster.accelerator, PROFILES)
-        yield "cluster.accelerator", f"cluster.accelerator={cluster.accelerator} has no profile. {advice}"
+    if problems := list(hardware.profile_problems(cluster)):
+        yield from problems
         return
     if "cluster" not in invalid_sections:
         yield from hardware.slice_problems(cluster)
@@ -123,7 +125,7 @@ def config_warnings(resolved: Resolved) -> Iterator[str]:
             yield at("env.MALLOC_CONF", "only jemalloc reads MALLOC_CONF, and allocator.kind is system.")
     elif any(name in (config.env.get("LD_PRELOAD") or "") for name in ("tcmalloc", "mimalloc")):
         yield at("env.LD_PRELOAD", "LD_PRELOAD names an allocator besides jemalloc. For it, set allocator.kind=system.")
-    if cluster.accelerator == "cpu":
+    if cluster.profile.platform == "cpu":
         count = str(cluster.devices_per_process)
         if config.env.get("JAX_NUM_CPU_DEVICES", count) != count:
             message = f"JAX_NUM_CPU_DEVICES differs from cluster.devices_per_process={count}, which sizes the mesh."

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from grug.config.nearest import divisors, either
-from grug.config.profiles import PROFILES, Profile
+from grug.config.nearest import divisors, either, suggest
+from grug.config.profiles import PROFILES, Profile, profile_of
 from grug.config.sections.cluster import ClusterConfig
 
 Problem = tuple[str, str]
@@ -18,15 +18,17 @@ Problem = tuple[str, str]
 
 _2D_TOPOLOGIES = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
 _SMALL_3D_TOPOLOGIES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4")
-# Larger three-dimensional slices are built of 4x4x4 blocks, up to these sizes.
-_LARGEST_3D_TOPOLOGY = {"v4": (12, 12, 16), "v5p": (16, 16, 24)}
+_WELL_FORMED = r"[1-9][0-9]{0,3}(x[1-9][0-9]{0,3}){0,2}"
 
 
-def topologies(accelerator: str) -> list[str]:
+def topologies(profile: Profile, given: str | None = None) -> list[str]:
     """The shapes of slice that Ray can place, smallest and then most compact first."""
-    if PROFILES[accelerator].topology_axes == 2:
+    if profile.largest_slice is None and given and re.fullmatch(_WELL_FORMED, given):
+        return [given]
+    if profile.topology_axes == 2:
         return list(_2D_TOPOLOGIES)
-    xs, ys, zs = (range(4, limit + 1, 4) for limit in _LARGEST_3D_TOPOLOGY[accelerator])
+    # Larger three-dimensional slices are built of 4x4x4 blocks.
+    xs, ys, zs = (range(4, limit + 1, 4) for limit in profile.largest_slice or (16, 16, 16))
     shapes = [(x, y, z) for x in xs for y in ys for z in zs if x <= y <= z]
     shapes.sort(key=lambda shape: (math.prod(shape), shape[-1]))
     return [*_SMALL_3D_TOPOLOGIES, *("x".join(map(str, shape)) for shape in shapes)]
@@ -36,20 +38,30 @@ def chips(topology: str) -> int:
     return math.prod(map(int, topology.split("x")))
 
 
-def chips_per_host(profile: Profile, topology: str) -> int:
-    # A two-dimensional slice of up to eight chips is one host.
-    return chips(topology) if profile.topology_axes == 2 and chips(topology) <= 8 else profile.devices_per_node
+def host_shapes(profile: Profile, topology: str) -> list[int]:
+    """The numbers of chips that each host of such a slice can have, the usual one first."""
+    usual = min(profile.devices_per_node, chips(topology))
+    # A two-dimensional slice of eight chips is one host, or two.
+    return [8, usual] if profile.topology_axes == 2 and usual < chips(topology) == 8 else [usual]
+
+
+def _chips_per_host(profile: Profile, topology: str, devices: int | None, hosts: float | None) -> int:
+    """The shape that the user's `devices` for a process or `hosts` in a slice ask for."""
+    shapes = host_shapes(profile, topology)
+    wanted = (devices, hosts and chips(topology) / hosts)
+    return next((shape for each in wanted for shape in shapes if each == shape), shapes[0])
 
 
 def implied_settings(cluster: Mapping[str, Any], *, nodes_given: bool) -> dict[str, Any]:
     """Values for the cluster settings that the user left unset, from the accelerator's profile."""
-    profile = PROFILES.get(cluster["accelerator"], PROFILES["cpu"])
+    profile = profile_of(cluster["accelerator"], cluster["accelerator_profile"]) or PROFILES["cpu"]
     processes, devices, implied = cluster["processes_per_node"], cluster["devices_per_process"], {}
     if profile.platform == "tpu":
-        known = topologies(cluster["accelerator"])
+        known = topologies(profile, cluster["topology"])
         wanted = cluster["nodes"] * (devices or profile.devices_per_node) / cluster["slices"]
         topology = cluster["topology"] or next((each for each in known if chips(each) == wanted), None)
-        per_host = chips_per_host(profile, topology) if topology in known else profile.devices_per_node
+        hosts = cluster["nodes"] / cluster["slices"] if nodes_given else None
+        per_host = _chips_per_host(profile, topology, devices, hosts) if topology in known else profile.devices_per_node
         implied = {"topology": topology, "processes_per_node": 1, "devices_per_process": per_host}
         if topology in known and not nodes_given:
             implied["nodes"] = cluster["slices"] * chips(topology) // per_host
@@ -60,6 +72,24 @@ def implied_settings(cluster: Mapping[str, Any], *, nodes_given: bool) -> dict[s
     return {name: value for name, value in implied.items() if cluster[name] is None or name == "nodes"}
 
 
+def profile_problems(cluster: ClusterConfig) -> Iterator[Problem]:
+    """Checks that the accelerator is known, or described."""
+    name, described, key = cluster.accelerator, cluster.accelerator_profile, "cluster.accelerator_profile"
+    if described.like is None:
+        if name not in PROFILES:
+            advice = f"{suggest(name, PROFILES)} To describe another, set {key}.like and .device_memory."
+            yield "cluster.accelerator", f"cluster.accelerator={name} has no profile. {advice}"
+    elif described.like not in PROFILES:
+        yield f"{key}.like", f"{key}.like={described.like} is no profile. {suggest(described.like, PROFILES)}"
+    elif name in PROFILES:
+        advice = f"Give yours another name in cluster.accelerator, or set {key}.like=null."
+        yield f"{key}.like", f"{key}.like is for an accelerator that grug does not know, and it knows {name}. {advice}"
+    elif not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
+        yield "cluster.accelerator", f"cluster.accelerator={name!r} is not a name. Use letters, digits, - and _."
+    elif described.device_memory is None and cluster.profile.platform != "cpu":
+        yield f"{key}.like", f"{key}.device_memory is not set for {name}. Give the memory of one device, as in 96GiB."
+
+
 def slice_problems(cluster: ClusterConfig) -> Iterator[Problem]:
     """Checks that a TPU cluster is made of whole slices, and that no other cluster has TPU settings."""
     profile = cluster.profile
@@ -68,11 +98,11 @@ def slice_problems(cluster: ClusterConfig) -> Iterator[Problem]:
             if getattr(cluster, name) != unset:
                 yield f"cluster.{name}", f"cluster.{name} is for TPUs, and the accelerator is {cluster.accelerator}."
         return
-    known, topology = topologies(cluster.accelerator), cluster.topology
+    known, topology = topologies(profile, cluster.topology), cluster.topology
     if cluster.ranks_per_node != 1:
         yield "cluster.processes_per_node", "A TPU host runs one process. Set cluster.processes_per_node=1."
     if topology not in known:
-        well_formed = topology and re.fullmatch(r"[0-9]{1,4}(x[0-9]{1,4}){0,2}", topology)
+        well_formed = topology and re.fullmatch(_WELL_FORMED, topology)
         wanted = chips(str(topology)) if well_formed else cluster.devices / cluster.slices
         near = ", ".join(sorted(known, key=lambda each: abs(chips(each) - wanted))[:4])
         key, shown = ("topology", topology) if topology else ("nodes", f"{cluster.nodes} in {cluster.slices} slice(s)")
@@ -81,7 +111,11 @@ def slice_problems(cluster: ClusterConfig) -> Iterator[Problem]:
             f"cluster.{key}={shown} is no {cluster.accelerator} slice. Set cluster.topology: {near}.",
         )
         return
-    per_host = chips_per_host(profile, str(topology))
+    per_host = _chips_per_host(profile, str(topology), cluster.devices_per_process, cluster.nodes / cluster.slices)
+    if chips(str(topology)) % per_host:
+        hosts = f"{chips(str(topology))} chips, which hosts of {per_host} do not add up to"
+        yield "cluster.topology", f"cluster.topology={topology} has {hosts}. Check it and the chips of a host."
+        return
     for name, needed in (
         ("devices_per_process", per_host),
         ("nodes", cluster.slices * chips(str(topology)) // per_host),

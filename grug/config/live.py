@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import fields, replace
 
-from grug.config.env.layers import Layer
+from grug.config.env.layers import EnvSetting, Layer
 from grug.config.loading import load
 from grug.config.nearest import nearest
 from grug.config.parsing.overrides import split_overrides
@@ -34,8 +34,11 @@ def live_overrides(words: Sequence[str]) -> dict[str, str]:
     return given
 
 
-def with_live(resolved: Resolved, given: dict[str, str]) -> Resolved:
-    """The config with these overrides applied, and `grug set` as their origin."""
+def with_live(resolved: Resolved, given: dict[str, str], *, is_inherited: bool = False) -> Resolved:
+    """The config with these overrides applied, and `grug set` as their origin.
+
+    If they are inherited from an earlier launch, what this one's command line gives a group of workers stays over them.
+    """
     changed = load(resolved, [f"{key}={text}" for key, text in given.items()], shell={})
     # Loading appends one option of MALLOC_CONF for each decay that was given.
     first_new = len(changed.environment) - sum(key in DECAY_KEYS for key in given)
@@ -45,4 +48,11 @@ def with_live(resolved: Resolved, given: dict[str, str]) -> Resolved:
         else setting
         for index, setting in enumerate(changed.environment)
     )
+    if is_inherited and any(map(_is_typed_for_group, environment)):
+        changed = load(replace(changed, environment=tuple(sorted(environment, key=_is_typed_for_group))), shell={})
+        environment = changed.environment
     return replace(changed, origins={**changed.origins, **dict.fromkeys(given, GRUG_SET)}, environment=environment)
+
+
+def _is_typed_for_group(setting: EnvSetting) -> bool:
+    return setting.group is not None and setting.layer == Layer.COMMAND_LINE

@@ -10,6 +10,8 @@ from grug.config.checks import config_problems, config_warnings
 from grug.config.env import settings as env_settings
 from grug.config.env.layers import EnvSetting, Layer
 from grug.config.env.secrets import looks_secret
+from grug.config.groups import settings as group_settings
+from grug.config.groups.checks import group_problems, group_warnings
 from grug.config.parsing.completion import complete
 from grug.config.parsing.decoding import Refused, from_plain
 from grug.config.parsing.document import Node
@@ -21,6 +23,7 @@ from grug.config.parsing.reader import Reader
 from grug.config.parsing.sources import read_documents
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig, alerts_of
+from grug.config.sections.workers import WorkerGroupConfig
 from grug.config.tree import COMMAND_LINE, CONFIG_OBJECT, DEFAULT, Leaf, Tree, leaves, merge, values
 from grug.errors import ConfigError
 
@@ -69,22 +72,29 @@ def load_layers(
         tree, settings, layers = _config_layers(sources, reader)
     typed: Tree = {}
     overridden: list[EnvSetting] = []
+    for_groups: list[EnvSetting] = []
     for layer in _command_line_layers(overrides, command, reader):
         tree, typed = merge(tree, layer), merge(typed, layer)
         overridden += env_settings.settings_of(layer, Layer.COMMAND_LINE, problems)
+        settings, for_groups = (_still_in_force(each, layer, reader) for each in (settings, for_groups))
+        for_groups += _group_settings(layer, Layer.COMMAND_LINE, reader)
+    # All overrides are one layer, whatever their order.
+    overridden += for_groups
     tree = reader.complete(tree, reader.root, (), "config")
 
     from_shell = tree["env_from_shell"]
     if stored:
         names = [*from_shell.value, *filter(looks_secret, stored.config.env_from_shell)]
         from_shell = replace(from_shell, value=list(dict.fromkeys(names)))
-    missing = set(from_shell.value) - {setting.name for setting in settings if stored}
+    missing = set(from_shell.value) - {setting.name for setting in settings if stored and setting.group is None}
     captured = env_settings.shell_settings(shell, missing, only_named=stored is not None)
     problems += env_settings.value_problems(captured) + env_settings.value_problems(overridden)
     jemalloc = tree["allocator"]["kind"].value == "jemalloc"
     settings = [*settings, *captured, *overridden]
     merged_env = env_settings.merge_env(settings, from_shell, jemalloc=jemalloc, problems=problems)
     tree = merge(tree | {"env": {}}, merged_env.tree)
+    if _has_groups(reader):
+        tree["workers"] = group_settings.as_resolved(tree["workers"], settings)
     tree = merge(tree, {"run": {"dir": _run_dir(tree["run"])}, "mesh": _default_free_axes_as_one(tree["mesh"])})
     tree = merge(tree, {"cluster": _implied_by_profile(tree["cluster"])})
     tree = merge(tree, _implied_by_model(tree, [*layers, typed], merged_env.secrets, reader))
@@ -102,11 +112,14 @@ def load_layers(
         spellings=spellings,
     )
     problems += config_problems(resolved, reader.invalid_sections)
+    if "workers" not in reader.invalid_sections:
+        problems += group_problems(resolved, has_cluster=not problems)
     for_workers = {setting.name for setting in resolved.environment if setting.value is not None}
     problems += [f"{resolved.origins[key]}: {message}" for key, message in alerts_of(config).problems(for_workers)]
     if problems:
         raise ConfigError(*dict.fromkeys(problems))
-    return replace(resolved, warnings=(*dict.fromkeys(reader.warnings), *config_warnings(resolved)))
+    warnings = (*dict.fromkeys(reader.warnings), *config_warnings(resolved), *group_warnings(resolved))
+    return replace(resolved, warnings=warnings)
 
 
 def _schema_for(source: Any, schema: Any) -> type[LaunchConfig]:
@@ -131,6 +144,7 @@ def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[E
     if reader.problems:
         raise ConfigError(*reader.problems)
     settings = env_settings.settings_of(tree, Layer.DEFAULT, reader.problems)
+    settings += _group_settings(tree, Layer.DEFAULT, reader)
     reader.problems += env_settings.value_problems(settings)
     documents = []
     for source in sources:
@@ -149,9 +163,24 @@ def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[E
         axes = [next(order) if axis in listed else axis for axis in tree["mesh"]]
         tree["mesh"] = {axis: tree["mesh"][axis] for axis in axes}
         given = env_settings.settings_of(layer, Layer.CONFIG, reader.problems)
+        given += _group_settings(layer, Layer.CONFIG, reader)
         reader.problems += env_settings.value_problems(given)
-        settings += given
+        settings = _still_in_force(settings, layer, reader) + given
     return tree, settings, layers
+
+
+def _has_groups(reader: Reader) -> bool:
+    """A user's class may have a `workers` of its own."""
+    return reader.root.fields["workers"].item.cls is WorkerGroupConfig
+
+
+def _group_settings(tree: Tree, layer: Layer, reader: Reader) -> list[EnvSetting]:
+    groups = tree.get("workers", {}) if _has_groups(reader) else {}
+    return group_settings.settings_of(groups, layer, reader.level, reader.problems)
+
+
+def _still_in_force(settings: list[EnvSetting], layer: Tree, reader: Reader) -> list[EnvSetting]:
+    return group_settings.still_in_force(settings, layer, reader.level)
 
 
 def _stored_layers(stored: Resolved, reader: Reader) -> tuple[Tree, list[EnvSetting]]:
@@ -166,6 +195,7 @@ def _stored_layers(stored: Resolved, reader: Reader) -> tuple[Tree, list[EnvSett
         or setting.name in stored.secrets
         or (setting.value is None and setting.name in stored.config.env)
     ]
+    reader.level = max((setting.level for setting in settings), default=0)
     return reader.layer(from_stored(plain(stored.config, spellings=stored.spellings), stored.origins)), settings
 
 

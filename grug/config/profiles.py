@@ -4,8 +4,9 @@ Those variables override grug's defaults, and every other layer overrides them.
 """
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 GB, MiB, GiB = 10**9, 2**20, 2**30
 
@@ -36,6 +37,8 @@ class Profile:
     """The TPU generation, as Ray's slice placement spells it."""
     topology_axes: int = 0
     """How many dimensions a TPU slice has."""
+    largest_slice: tuple[int, ...] | None = None
+    """The largest shape that Ray can place. None for a TPU that the user describes, which may have any."""
     ragged_chips: float = math.inf
     """The largest slice for which XLA compiles `ragged_all_to_all`. 0 where it has no kernel."""
 
@@ -52,14 +55,15 @@ _GPU = (
     Entry(
         "XLA_FLAGS",
         "--xla_gpu_nccl_termination_timeout_seconds=600",
-        "a rank otherwise waits for ever for a peer that never joins a collective",
+        "a process otherwise waits for ever for one of its own GPUs; across processes, `faults.step_timeout` decides",
     ),
 )
+PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 OVERLAP_LIMIT = "--xla_gpu_experimental_parallel_collective_overlap_limit"
 _GB200 = (
     *_GPU,
     Entry("JAX_ENABLE_PGLE", "false", "the step is then never profiled and compiled again in mid-run"),
-    Entry("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "192", "offloaded state outgrows the default 64 GB of pinned memory"),
+    Entry(PINNED_LIMIT, "192", "a trainer that states no sizes can then offload more than XLA's default 64 GiB"),
     Entry("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async", "CUDA's pool can remap free memory that has fragmented"),
     Entry("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75", "NCCL and CUDA's libraries allocate outside the pool"),
     Entry("XLA_FLAGS", "--xla_gpu_memory_limit_slop_factor=85", "the scheduler then spends less memory on overlap"),
@@ -78,11 +82,43 @@ PROFILES = {
     "cpu": Profile("cpu", _CPU, ragged_chips=0),
     "a100": Profile("gpu", _GPU, 8, 80 * GiB),
     "h100": Profile("gpu", _GPU, 8, 81_559 * MiB),
+    "h200": Profile("gpu", _GPU, 8, 143_771 * MiB),
+    "b200": Profile("gpu", _GPU, 8, 183_359 * MiB),
     "gb200": Profile("gpu", _GB200, 4, 189_471 * MiB, 890 * GB, nvlink_nodes=18),
-    "v4": Profile("tpu", _TPU, 4, 32 * GiB, ray_name="v4", topology_axes=3),
+    "v4": Profile("tpu", _TPU, 4, 32 * GiB, ray_name="v4", topology_axes=3, largest_slice=(12, 12, 16)),
     "v5e": Profile(
-        "tpu", _tpu_with_vmem(50_000), 4, 16 * GiB, 192 * GB, ray_name="v5litepod", topology_axes=2, ragged_chips=16
+        "tpu",
+        _tpu_with_vmem(50_000),
+        4,
+        16 * GiB,
+        192 * GB,
+        ray_name="v5litepod",
+        topology_axes=2,
+        largest_slice=(16, 16),
+        ragged_chips=16,
     ),
-    "v5p": Profile("tpu", _tpu_with_vmem(50_000), 4, 95 * GiB, 448 * GB, ray_name="v5p", topology_axes=3),
-    "v6e": Profile("tpu", _tpu_with_vmem(98_304), 4, 32 * GiB, 720 * GB, ray_name="v6e", topology_axes=2),
+    "v5p": Profile(
+        "tpu",
+        _tpu_with_vmem(50_000),
+        4,
+        95 * GiB,
+        448 * GB,
+        ray_name="v5p",
+        topology_axes=3,
+        largest_slice=(16, 16, 24),
+    ),
+    "v6e": Profile(
+        "tpu", _tpu_with_vmem(98_304), 4, 32 * GiB, 720 * GB, ray_name="v6e", topology_axes=2, largest_slice=(16, 16)
+    ),
 }
+
+
+def profile_of(accelerator: str, described: Mapping[str, Any]) -> Profile | None:
+    """`described` has the settings of `cluster.accelerator_profile`. None if they leave the accelerator unknown."""
+    profile = PROFILES.get(described.get("like") or accelerator)
+    if profile is not None and accelerator not in PROFILES:
+        # The other's nodes and slices say nothing about this one's.
+        ray_name = profile.ray_name and accelerator
+        profile = replace(profile, host_memory=None, ray_name=ray_name, largest_slice=None)
+    given = {name: value for name, value in described.items() if name != "like" and value is not None}
+    return replace(profile, **given) if profile is not None and given else profile

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
-from grug.config.env.layers import EnvSetting, Layer
+from grug.config.env.layers import EnvSetting
 from grug.config.hardware import mesh_sizes
 from grug.config.parsing.decoding import Refused, from_plain
 from grug.config.parsing.encoding import Spelling, plain
 from grug.config.parsing.kinds import Kind
+from grug.config.parsing.written import in_units
 from grug.config.schema import LaunchConfig
 from grug.config.serialization import is_users_own_alerts, split_settings
 from grug.config.tree import merge
@@ -46,12 +47,16 @@ class Resolved:
             del ours["alerts"]
         return merge(ours, extra)
 
+    def written_config(self) -> dict[str, Any]:
+        """As `plain_config`, with sizes and durations as people write them."""
+        return dict(in_units(self.plain_config(), Kind("section", type(self.config))))
+
     def to_json(self) -> dict[str, Any]:
         """Everything but the values of secret variables. A URL keeps its password, since the workers need it."""
         return {
             "config": self.plain_config(),
             "origins": dict(self.origins),
-            "environment": [vars(setting) | {"layer": int(setting.layer)} for setting in self.environment],
+            "environment": [setting.to_json() for setting in self.environment],
             "warnings": list(self.warnings),
             "schema": {"module": self.schema[0], "qualname": self.schema[1]},
         }
@@ -72,10 +77,7 @@ class Resolved:
             return cls(
                 config=from_plain(known, root, spellings),
                 origins=dict(data["origins"]),
-                environment=tuple(
-                    EnvSetting(row["name"], row["value"], row["origin"], Layer(row["layer"]), row["policy"])
-                    for row in data["environment"]
-                ),
+                environment=tuple(map(EnvSetting.from_json, data["environment"])),
                 secrets=dict(secrets),
                 warnings=tuple(data["warnings"]),
                 schema=(data["schema"]["module"], data["schema"]["qualname"]),

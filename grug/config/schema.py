@@ -11,6 +11,7 @@ from grug.config.sections.memory import AllocatorConfig, MemoryConfig, OffloadCo
 from grug.config.sections.recovery import RecoveryConfig
 from grug.config.sections.run import ExportConfig, RunConfig
 from grug.config.sections.trainer import TrainerConfig
+from grug.config.sections.workers import WorkerGroupConfig
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class LaunchConfig:
     # Keyword-only, so that the fields of a user's subclass keep their positions.
     recovery: RecoveryConfig = field(default_factory=RecoveryConfig, kw_only=True)
     alerts: AlertsConfig = field(default_factory=AlertsConfig, kw_only=True)
+    workers: Mapping[str, WorkerGroupConfig | None] = field(default_factory=dict, kw_only=True)
+    """Named groups of workers with an `env` and an `allocator` of their own. Null removes a group."""
 
 
 def recovery_of(config: LaunchConfig) -> RecoveryConfig:
@@ -46,3 +49,9 @@ def recovery_of(config: LaunchConfig) -> RecoveryConfig:
 def alerts_of(config: LaunchConfig) -> AlertsConfig:
     """As `recovery_of`."""
     return config.alerts if isinstance(config.alerts, AlertsConfig) else AlertsConfig()
+
+
+def workers_of(config: LaunchConfig) -> dict[str, WorkerGroupConfig]:
+    """As `recovery_of`."""
+    groups = config.workers if isinstance(config.workers, Mapping) else {}
+    return {name: group for name, group in groups.items() if isinstance(group, WorkerGroupConfig)}

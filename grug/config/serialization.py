@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from grug.config.parsing.decoding import concrete, from_plain
+from grug.config.parsing.decoding import from_plain
 from grug.config.parsing.draccus_types import TYPE_KEY
 from grug.config.parsing.kinds import Kind, as_arguments, fields_of
+from grug.config.parsing.members import concrete
 from grug.config.schema import LaunchConfig
 from grug.config.sections.alerts import AlertsConfig
+from grug.config.sections.workers import WorkerGroupConfig
 
 
 def split_settings(data: Mapping[str, Any], kind: Kind) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -35,7 +37,13 @@ def _is_of_kind(data: Any, kind: Kind | None) -> bool:
     """A user's own setting may have the name of one that grug has gained since."""
     if kind is None or (kind.cls is AlertsConfig and is_users_own_alerts(data)):
         return False
+    if kind.item.cls is WorkerGroupConfig and kind.form == "mapping":
+        return isinstance(data, Mapping) and all(map(_is_group, data.values()))
     return kind.form not in ("section", "registry") or data is None or isinstance(data, Mapping)
+
+
+def _is_group(data: Any) -> bool:
+    return isinstance(data, Mapping) and data.keys() >= {"ranks", "nodes", "hosts", "env", "allocator"}
 
 
 def is_users_own_alerts(section: Any) -> bool:

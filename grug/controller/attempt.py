@@ -6,7 +6,7 @@ Each function that is named for a phase is called after every event in that phas
 import math
 from dataclasses import replace
 
-from grug.controller import blame, checkpoints, messages, rehearsal, spikes, warnings
+from grug.controller import blame, checkpoints, groups, messages, rehearsal, spikes, warnings
 from grug.controller.effects import FindMarkers, ReopenBackend, StoreEnvironments, StoreStacks
 from grug.controller.failures import Failure, with_memory_advice
 from grug.controller.preparing import keep_standbys, send_prepares
@@ -104,6 +104,7 @@ def placing(state: State) -> None:
         message = f"the {state.config.cluster.backend} backend placed no workers, and gave no reason in {limit:g} s."
         state.attempt.add_failure(Failure("launch", f"{message} Check the cluster with `grug doctor`."))
     if _goes_on(state) and state.attempt.ranks:
+        groups.assign(state)
         state.enter(Phase.RESERVING)
         state.send(ReservePort(), 0)
 

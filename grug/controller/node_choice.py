@@ -100,7 +100,7 @@ def misfits(cluster: ClusterConfig, group_nodes: int, gang: Sequence[NodeInfo]) 
     warnings = [
         f"cluster.accelerator={cluster.accelerator}, but the gang has {kind} nodes."
         for kind in sorted({node.accelerator for node in gang if node.accelerator})
-        if cluster.accelerator.upper() not in kind
+        if not cluster.is_accelerator(kind)
     ]
     if 1 < group_nodes <= cluster.profile.nvlink_nodes:
         if not all(node.domain for node in gang):

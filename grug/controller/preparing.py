@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import cast
 
 from grug.config.sizes import resized
+from grug.controller import groups
 from grug.controller.pool import HeldNode
 from grug.controller.state import Kind, State
 from grug.controller.topology import Rank, assign_ranks
@@ -23,7 +24,8 @@ def prepare_spare(state: State, held: HeldNode) -> None:
     assert attempt.port is not None
     standby = attempt.kind is Kind.WORKER and not attempt.standbys.refused
     for own, last in zip(assign_ranks(cluster, [held.node]), attempt.ranks[-cluster.ranks_per_node :], strict=True):
-        request = _prepare(state, spec, replace(own, rank=last.rank, node_rank=last.node_rank), attempt.port)
+        guess = replace(own, rank=last.rank, node_rank=last.node_rank, groups=groups.of_spare(state, held.node))
+        request = _prepare(state, spec, guess, attempt.port)
         address = spare_address(held.number, own.local_rank, cluster.ranks_per_node)
         state.send(replace(request, standby=standby, spare=True), address)
 
@@ -45,7 +47,7 @@ def _worker_spec(state: State) -> WorkerSpec:
 def _prepare(state: State, spec: WorkerSpec, rank: Rank, port: int) -> Prepare:
     ranks = state.attempt.ranks
     coordinator = f"{ranks[0].node.address}:{port}"
-    info = RankInfo(rank.rank, len(ranks), rank.local_rank, rank.node_rank, coordinator, rank.gpus)
+    info = RankInfo(rank.rank, len(ranks), rank.local_rank, rank.node_rank, coordinator, rank.gpus, rank.groups)
     secrets = dict(state.resolved.secrets)
     return Prepare(info, rank.node.address, spec, secrets, state.launch.node_env, state.storage_seconds)
 

@@ -6,6 +6,7 @@ A request that cannot be judged yet is held, and offered again after every event
 from collections.abc import Mapping
 from typing import Any, cast
 
+from grug.config.schema import workers_of
 from grug.config.sections.cluster import EXCLUDE_KEY
 from grug.controller import checkpoints, fault_settings, inspecting, moves, retention
 from grug.controller.effects import Answer, StoreChange
@@ -157,13 +158,14 @@ def _take_change(state: State, request: SetRequest) -> bool:
 def _out_of_reach(state: State, request: SetRequest) -> str | None:
     training = state.phase is Phase.TRAINING
     if _section("allocator", request.overrides):
-        if state.config.allocator.kind == "system":
+        kinds = [state.config.allocator.kind, *(group.allocator.kind for group in workers_of(state.config).values())]
+        if "jemalloc" not in kinds:
             return "this run has allocator.kind=system, which has no decay. Resume it with jemalloc."
-        allocators = [rank.allocator for rank in state.attempt.running_ranks()] if training else []
-        if None in allocators:
+        ranks = state.attempt.running_ranks() if training else []
+        if any(rank.allocator is None for rank in ranks):
             return f"the decay changes live only inside Python, and none has reported. {_RELAUNCH}"
-        if any(allocator and allocator["kind"] == "system" for allocator in allocators):
-            return "these workers fell back to the system allocator, which has no decay."
+        if ranks and not any(map(_has_jemalloc, ranks)):
+            return "these workers have the system allocator, which has no decay."
     if EXCLUDE_KEY in request.overrides:
         if state.config.cluster.on_this_machine:
             return "this run has only the launcher's machine, so it has no node to leave out."
@@ -225,7 +227,7 @@ def advance_change(state: State) -> None:
     elif not (change.owing_decay or change.owing_cadence):
         # A cadence that was stored while a command was starting cannot reach it.
         reached = not change.cadence or strategy(state).follows_cadence
-        ranks = [rank.rank for rank in _training_ranks(state)] if reached else []
+        ranks = [rank.rank for rank in _training_ranks(state) if reached and (change.cadence or _has_jemalloc(rank))]
         if state.recovery.snapshot_every_steps is None and state.snapshots.use_memory:
             # Their memory is released after the next save.
             state.attempt.barrier.save_soon()
@@ -238,7 +240,7 @@ def _send_change(state: State, change: LiveChange) -> None:
     change.cadence = _cadence(values)
     change.sent_at, ranks = state.now, _training_ranks(state)
     if change.decay:
-        change.owing_decay = {rank.rank for rank in ranks if not _has_decay(rank, change)}
+        change.owing_decay = {rank.rank for rank in ranks if _has_jemalloc(rank) and not _has_decay(rank, change)}
         state.send(SetDecay(cast(DecaySettings, change.decay)))
     if change.cadence and strategy(state).follows_cadence:
         change.owing_cadence = {rank.rank for rank in ranks}
@@ -272,6 +274,11 @@ def _cadence(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _training_ranks(state: State) -> list[Rank]:
     return [rank for rank in state.attempt.running_ranks() if rank.rank not in state.attempt.left]
+
+
+def _has_jemalloc(rank: Rank) -> bool:
+    """Or may have. A group of workers can do without it, and then has no decay to change."""
+    return rank.allocator is None or rank.allocator["kind"] == "jemalloc"
 
 
 def _has_decay(rank: Rank, change: LiveChange) -> bool:

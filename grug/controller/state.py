@@ -430,6 +430,8 @@ class State:
         self.has_trained = False
         self.command_joined = False
         """The command has started a grug.Worker in some attempt."""
+        self.empty_groups: set[str] = set()
+        """The groups of workers that selected nobody in the last attempt, which the user has been told."""
         self.outage: Outage | None = None
         self.warnings: dict[str, RunWarning] = {}
         self.pace = Pace()

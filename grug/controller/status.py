@@ -155,6 +155,7 @@ def _worker(rank: Rank, is_live: bool) -> dict[str, Any]:
         "host": rank.node.host,
         "address": rank.node.address,
         "gpus": rank.gpus,
+        "groups": list(rank.groups),
         "pid": rank.pid,
         "step": rank.step,
         "rss_bytes": rank.usage.rss_bytes,

@@ -29,6 +29,8 @@ class Rank:
     node_rank: int
     node: NodeInfo
     gpus: str | None
+    groups: tuple[str, ...] = ()
+    """Those of the config's `workers` that select it."""
     pid: int | None = None
     allocator: AllocatorSettings | None = None
     usage: Usage = field(default_factory=lambda: Usage(0, 0, 0))

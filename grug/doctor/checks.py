@@ -69,7 +69,7 @@ class CheckRunner:
         nodes = _answered(nodes, versions)
         workers = [node for node in nodes if node.takes_workers]
         self._record(host.judge_versions(resolved.config, {each.name: versions[each.name] for each in workers}))
-        self._call("allocator", workers, lambda _: (host.check_allocator, resolved))
+        self._call("allocator", workers, lambda each: (host.check_allocator, resolved, each.address))
         self._call("devices", workers, lambda each: (devices.check_devices, resolved, each.reserved))
         self._call("memory", workers, lambda _: (host.check_memory, resolved))
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from grug.backends.ray.versions import is_too_old, too_old, untested
+from grug.config.groups.selection import selectors
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
 from grug.config.units import size
@@ -19,7 +20,7 @@ from grug.errors import GrugError
 from grug.hostmem import allocator
 from grug.hostmem.forecast import Forecast, forecast
 from grug.hostmem.process import node_memory
-from grug.planning.plan import RankInfo, WorkerPlan, materialize, without_launching_shell
+from grug.planning.plan import RankInfo, WorkerPlan, is_jemalloc_demanded, materialize, without_launching_shell
 from grug.text import allocator_text
 
 Versions = Mapping[str, str | None]
@@ -64,23 +65,30 @@ def judge_versions(config: LaunchConfig, by_node: Mapping[str, Versions]) -> dic
     return {node: judge(found) for node, found in by_node.items()}
 
 
-def first_worker(resolved: Resolved, gpus: str | None = None) -> WorkerPlan:
-    """What rank 0 would be given on this node."""
+def first_worker(resolved: Resolved, gpus: str | None = None, groups: tuple[str, ...] = ()) -> WorkerPlan:
+    """What rank 0 would be given on this node, if it were in these groups."""
     cluster = resolved.config.cluster
     env = without_launching_shell(os.environ, resolved) if cluster.on_this_machine else os.environ
-    return materialize(resolved, RankInfo(0, cluster.world_size, 0, 0, gpus=gpus), env)
+    return materialize(resolved, RankInfo(0, cluster.world_size, 0, 0, gpus=gpus, groups=groups), env)
 
 
-def check_allocator(resolved: Resolved) -> Finding:
-    demanded = resolved.origins.get("allocator.kind", "default") != "default"
-    try:
-        planned = first_worker(resolved)
-        with tempfile.TemporaryDirectory(prefix="grug-") as scratch:
-            preload = allocator.preload(planned.allocator, planned.env, demanded=demanded, scratch=Path(scratch))
-            settings = allocator.probe(preload.policy, planned.env | preload.env)
-    except GrugError as error:
-        return Finding("allocator", "failed", str(error))
-    return Finding("allocator", "ok", "\n".join([allocator_text(settings), *preload.warnings]))
+def check_allocator(resolved: Resolved, address: str = "") -> Finding:
+    """Also that of each group of workers that a start or a restart could put on this node."""
+    here = {name: each for name, each in selectors(resolved.config).items() if each.has_host(platform.node(), address)}
+    always = tuple(name for name, each in here.items() if each.ranks is None and each.nodes is None)
+    lines: list[str] = []
+    for groups in [always, *((*always, name) for name in here if name not in always)]:
+        label = f"{', '.join(f'workers.{name}' for name in groups)}: " if groups else ""
+        try:
+            planned = first_worker(resolved, groups=groups)
+            with tempfile.TemporaryDirectory(prefix="grug-") as scratch:
+                demanded = is_jemalloc_demanded(resolved, groups)
+                preload = allocator.preload(planned.allocator, planned.env, demanded=demanded, scratch=Path(scratch))
+                settings = allocator.probe(preload.policy, planned.env | preload.env)
+        except GrugError as error:
+            return Finding("allocator", "failed", f"{label}{error}")
+        lines += [label + allocator_text(settings), *preload.warnings]
+    return Finding("allocator", "ok", "\n".join(dict.fromkeys(lines)))
 
 
 def check_memory(resolved: Resolved) -> Finding:

@@ -2,13 +2,14 @@
 
 import functools
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from grug import shapes
-from grug.config.schema import LaunchConfig, recovery_of
+from grug.config.schema import LaunchConfig, recovery_of, workers_of
 from grug.config.sections.cluster import ClusterConfig
+from grug.config.sections.memory import AllocatorConfig
 from grug.config.units import size
 
 MiB = 2**20
@@ -70,8 +71,27 @@ class Forecast:
 def forecast(config: LaunchConfig, mesh: Mapping[str, int], node_memory: int | None = None) -> Forecast:
     """`node_memory` is the node's own, where there is a node to ask."""
     cluster = config.cluster
-    limit = cluster.host_memory_per_node or cluster.profile.host_memory or node_memory
+    limit = cluster.host_memory_per_node or _usual_host_memory(cluster) or node_memory
     return Forecast(_per_process(config, mesh), cluster.ranks_per_node, limit)
+
+
+def _usual_host_memory(cluster: ClusterConfig) -> int | None:
+    profile = cluster.profile
+    # A TPU host with eight chips has the memory of two with four.
+    hosts = max(cluster.devices_per_node // profile.devices_per_node, 1) if profile.platform == "tpu" else 1
+    return profile.host_memory and profile.host_memory * hosts
+
+
+def offloaded_bytes(config: LaunchConfig, mesh: Mapping[str, int]) -> int:
+    """What each process keeps in pinned host memory."""
+    if config.run.command is not None:
+        return int(config.memory.offloaded_per_process or 0)
+    state, offload = shapes.state_bytes(config, mesh), config.offload
+    return config.cluster.devices_per_rank * (
+        (state.weights if offload.master_weights else 0)
+        + (state.optimizer if offload.optimizer else 0)
+        + (state.activations if offload.activations else 0)
+    )
 
 
 def snapshot_slots(cluster: ClusterConfig) -> int:
@@ -81,27 +101,20 @@ def snapshot_slots(cluster: ClusterConfig) -> int:
 
 def _per_process(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, int] | None:
     cluster, stated = config.cluster, config.memory
-    items, step_scratch = {}, 0
+    items, step_scratch = {"offloaded_state": offloaded_bytes(config, mesh)}, 0
     runtime = int(stated.runtime_per_process or _RUNTIME[cluster.profile.platform])
     if config.run.command is not None:
         if stated.checkpoint is None:
             return None
         checkpoint = restored = int(stated.checkpoint)
         own = checkpoint // cluster.world_size
-        items["offloaded_state"] = int(stated.offloaded_per_process or 0)
     else:
-        state, offload = shapes.state_bytes(config, mesh), config.offload
+        state = shapes.state_bytes(config, mesh)
         checkpoint, restored = state.checkpoint, (state.weights + state.optimizer) * cluster.devices_per_rank
         own = state.snapshot
-        offloaded = (
-            (state.weights if offload.master_weights else 0)
-            + (state.optimizer if offload.optimizer else 0)
-            + (state.activations if offload.activations else 0)
-        )
-        items["offloaded_state"] = offloaded * cluster.devices_per_rank
         if cluster.profile.platform == "cpu":
-            held = state.weights + state.optimizer + state.activations - offloaded
-            items["cpu_device_arrays"] = held * cluster.devices_per_rank
+            held = (state.weights + state.optimizer + state.activations) * cluster.devices_per_rank
+            items["cpu_device_arrays"] = held - items["offloaded_state"]
             step_scratch = items["cpu_step_scratch"] = _cpu_scratch(config, state) * cluster.devices_per_rank
 
     staging = min(checkpoint // cluster.world_size, config.checkpoint.staging_per_process)
@@ -118,7 +131,7 @@ def _per_process(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, int
         items["snapshots"], staging = own * snapshot_slots(cluster), 0
     return items | {
         "save_staging": staging,
-        "kept_by_allocator": int(staging * _kept_share(config)),
+        "kept_by_allocator": int(staging * max(map(_kept_share, _allocators(config)))),
         # A restore has ended before the first save or step begins, so only what it needs beyond them counts.
         "restore": max(window - staging - step_scratch, 0),
         "runtime": runtime,
@@ -150,8 +163,14 @@ def _cpu_scratch(config: LaunchConfig, state: shapes.StateBytes) -> int:
     return 2 * state.weights + embeddings + int(4 * per_token * tokens)
 
 
-def _kept_share(config: LaunchConfig) -> float:
-    allocator = config.allocator
+def _allocators(config: LaunchConfig) -> Iterator[AllocatorConfig]:
+    """The general one, and that of each group of workers. The forecast is for the node that needs most."""
+    yield config.allocator
+    for group in workers_of(config).values():
+        yield replace(config.allocator, **{key: own for key, own in vars(group.allocator).items() if own is not None})
+
+
+def _kept_share(allocator: AllocatorConfig) -> float:
     if allocator.kind == "system" or allocator.dirty_decay_ms < 0:
         return _UNPURGED_SHARE
     return _STRANDED_SHARE if allocator.dirty_decay_ms and allocator.reuse_large else 0

@@ -196,7 +196,7 @@ def _begin_launch(
     catalog = Catalog(manager.list_checkpoints(directory, run_id, status.get("committed", [])))
     manager.copy_records(directory, catalog)
     if kept := still_set(directory, resolved):
-        resolved = with_live(resolved, kept)
+        resolved = with_live(resolved, kept, is_inherited=True)
         console.say(f"kept from `grug set`: {' '.join(f'{key}={text}' for key, text in kept.items())}")
     source = _check_lineage(resolved, directory, catalog, console)
     record = {"resolved": resolved.to_json(), "host_memory": forecast(resolved.config, resolved.mesh).to_json()}

@@ -1,11 +1,14 @@
 """What differs between two resolved configs, in their settings and in their workers' environment."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from grug.config.env.passwords import mask_passwords
+from grug.config.parsing.kinds import Kind
+from grug.config.parsing.written import in_units
 from grug.config.resolved import Resolved
+from grug.config.schema import workers_of
 from grug.config.tree import flatten
 from grug.planning.plan import planned_parts
 
@@ -40,6 +43,19 @@ def changes(before: Resolved, after: Resolved) -> list[Change]:
     ]
 
 
+def written_changes(before: Resolved, after: Resolved) -> list[Change]:
+    """As `changes`, with sizes and durations as people write them."""
+    # A stored config comes without the user's class, which the other side may have.
+    root = Kind("section", max(type(before.config), type(after.config), key=lambda cls: len(cls.__mro__)))
+    old, new = (dict(flatten(in_units(mask_passwords(each.plain_config()), root))) for each in (before, after))
+    return [
+        each
+        if each.key.startswith("env.")
+        else replace(each, before=old.get(each.key, each.before), after=new.get(each.key, each.after))
+        for each in changes(before, after)
+    ]
+
+
 def _values_and_origins(resolved: Resolved) -> dict[str, Given]:
     settings = given_settings(resolved)
     if resolved.config.run.command is not None:
@@ -52,6 +68,11 @@ def given_settings(resolved: Resolved) -> dict[str, Given]:
     # A stored config lacks its passwords, so they are not compared.
     config = mask_passwords(resolved.plain_config())
     del config["env"]
+    for name in workers_of(resolved.config):
+        # In a group, null stands for a setting that it does not have.
+        group = config["workers"][name]
+        group["allocator"] = {key: value for key, value in group["allocator"].items() if value is not None}
+        config["workers"][name] = {key: value for key, value in group.items() if value is not None}
     config["mesh"] = " ".join(f"{axis}={size}" for axis, size in resolved.mesh.items())
     mesh_origins = dict.fromkeys(resolved.origins.get(f"mesh.{axis}", "default") for axis in resolved.mesh)
     origins = {**resolved.origins, "mesh": ", ".join(mesh_origins)}

@@ -2,23 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 from grug.config.env import malloc_conf, placeholders
 from grug.config.env.layers import EnvSetting, Layer, Part, is_banned, is_captured, merge_settings, text_of
 from grug.config.env.profiles import entries_for
 from grug.config.env.secrets import MASK, looks_secret
-from grug.config.profiles import PROFILES
+from grug.config.groups.selection import planned_groups, selectors
+from grug.config.groups.settings import allocator_of, for_groups, is_variable
+from grug.config.rank_info import RankInfo as RankInfo
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig, alerts_of
 from grug.config.sections.cluster import ClusterConfig
 from grug.config.sections.memory import AllocatorConfig
 from grug.config.sizes import spare_nodes
-from grug.errors import ConfigError
+from grug.config.tree import DEFAULT
 from grug.hostmem.forecast import Forecast, forecast
+from grug.planning.pinned import with_pinned_limit
 from grug.planning.proxies import direct_grpc
 from grug.planning.sizes import Size, sizes_of
-from grug.protocol import RankInfo as RankInfo
 
 # The rest of a node's environment reaches the worker too, but is not grug's to record.
 _RECORDED_PREFIXES = ("XLA_", "JAX_", "NCCL_", "MALLOC_", "TPU_", "CUDA_", "LD_PRELOAD", "LIBTPU")
@@ -47,6 +50,7 @@ class WorkerPlan:
         return {
             "rank": self.seat.rank,
             "node": self.seat.node_rank,
+            "groups": list(self.seat.groups),
             "command": None if self.command is None else list(self.command),
             "env": env | {name: self.env[name] for name in placeholders.EXPORTED},
             "origins": {name: _origins(parts) for name, parts in self.parts.items()},
@@ -106,34 +110,42 @@ def plan(config: Resolved | LaunchConfig) -> Plan:
         from grug.config.loading import load
 
         config = load(config)
-    cluster, node = config.config.cluster, _NodeEnvironment(config, {})
-    per_node = cluster.ranks_per_node
-    ranks = (
-        RankInfo(rank, cluster.world_size, rank % per_node, rank // per_node) for rank in range(cluster.world_size)
-    )
-    return Plan(config, tuple(map(node.for_rank, ranks)))
+    cluster, by_name = config.config.cluster, selectors(config.config)
+    environment = cache(partial(_NodeEnvironment, config, {}))
+    workers = []
+    for rank in range(cluster.world_size):
+        node, local = divmod(rank, cluster.ranks_per_node)
+        groups = planned_groups(by_name, rank, node)
+        workers.append(environment(groups).for_rank(RankInfo(rank, cluster.world_size, local, node, groups=groups)))
+    return Plan(config, tuple(workers))
 
 
 def materialize(resolved: Resolved, info: RankInfo, node_env: Mapping[str, str]) -> WorkerPlan:
     """One worker on a node whose own environment is `node_env`."""
-    return _NodeEnvironment(resolved, node_env).for_rank(info)
+    return _NodeEnvironment(resolved, node_env, info.groups).for_rank(info)
 
 
-def planned_parts(resolved: Resolved) -> dict[str, tuple[Part, ...]]:
+def planned_parts(resolved: Resolved, groups: tuple[str, ...] = ()) -> dict[str, tuple[Part, ...]]:
     """Every layer but the node's, merged, with the placeholders still in place."""
-    return merge_settings(_settings(resolved, {}))
+    return merge_settings(_settings(resolved, {}, groups))
+
+
+def is_jemalloc_demanded(resolved: Resolved, groups: tuple[str, ...]) -> bool:
+    """Whether somebody chose the allocator of a worker in these groups, so that no other will do."""
+    keys = ("allocator.kind", *(f"workers.{name}.allocator.kind" for name in groups))
+    return any(resolved.origins.get(key, DEFAULT) != DEFAULT for key in keys)
 
 
 class _NodeEnvironment:
-    """The merge of all six layers, which is the same for every worker of a node."""
+    """The merge of all six layers, which is the same for every worker of a node that is in the same groups."""
 
-    def __init__(self, resolved: Resolved, node_env: Mapping[str, str]) -> None:
+    def __init__(self, resolved: Resolved, node_env: Mapping[str, str], groups: tuple[str, ...]) -> None:
         config = resolved.config
         self.cluster = config.cluster
         self.command = config.run.command
         # A node may have been started from the shell, or with the Secret, that holds them.
         node_env = {name: text for name, text in node_env.items() if name not in alerts_of(config).url_from}
-        self.parts = merge_settings(_settings(resolved, node_env))
+        self.parts = merge_settings(_settings(resolved, node_env, groups))
         self.env = {name: text for name, text in node_env.items() if name not in self.parts}
         for name, parts in self.parts.items():
             text = text_of(name, parts)
@@ -142,17 +154,18 @@ class _NodeEnvironment:
             if text is not None:
                 self.env[name] = text
 
-        self.allocator = config.allocator
-        if config.allocator.kind == "jemalloc":
+        self.allocator = allocator_of(config.allocator, for_groups(resolved.environment, groups))
+        if self.allocator.kind == "jemalloc":
             options = [(part.key, part.value or "") for part in self.parts.get("MALLOC_CONF", ())]
             policy: dict[str, Any] = malloc_conf.policy_values(options)
-            self.allocator = replace(config.allocator, **policy)
+            self.allocator = replace(self.allocator, **policy)
 
         self.varying = [name for name, parts in self.parts.items() if any(map(_varies, parts))]
         self.known = {"run_name": config.run.name, "run_dir": config.run.dir or ""}
         texts = [*(self.command or ()), *(self.env[name] for name in self.varying)]
-        everything = placeholders.config_values(resolved.plain_config() | {"mesh": resolved.mesh})
-        self.known |= {key: value for key, value in everything.items() if any(key in text for text in texts)}
+        if any("{grug.config." in text for text in texts):
+            everything = placeholders.config_values(resolved.plain_config() | {"mesh": resolved.mesh})
+            self.known |= {key: value for key, value in everything.items() if any(key in text for text in texts)}
 
     def for_rank(self, info: RankInfo) -> WorkerPlan:
         known = self.known | _rank_values(info)
@@ -174,15 +187,13 @@ class _NodeEnvironment:
         return WorkerPlan(info, env, parts, command, self.allocator)
 
 
-def _settings(resolved: Resolved, node_env: Mapping[str, str]) -> list[EnvSetting]:
-    cluster = resolved.config.cluster
-    if cluster.accelerator not in PROFILES:
-        raise ConfigError(f"This release of grug has no profile for {cluster.accelerator}. Install the launcher's.")
-    jemalloc = resolved.config.allocator.kind == "jemalloc"
-    given = [setting for setting in resolved.environment if jemalloc or not setting.policy]
+def _settings(resolved: Resolved, node_env: Mapping[str, str], groups: tuple[str, ...]) -> list[EnvSetting]:
+    cluster, given = resolved.config.cluster, for_groups(resolved.environment, groups)
+    jemalloc = allocator_of(resolved.config.allocator, given).kind == "jemalloc"
+    given = [setting for setting in given if is_variable(setting.name) and (jemalloc or not setting.policy)]
     profile = [
         EnvSetting(entry.name, entry.value, f"{cluster.accelerator} profile", Layer.PROFILE)
-        for entry in entries_for(resolved.config)
+        for entry in with_pinned_limit(entries_for(resolved.config), resolved)
     ]
     touched = {setting.name for setting in (*given, *profile)}
     node = [

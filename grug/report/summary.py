@@ -9,6 +9,7 @@ from typing import Any
 
 from grug.config.units import size
 from grug.report.cadence import DEFAULT_FAILURE_EVERY, cadence_text, snapshots_text, suggest_cadence, suggest_snapshots
+from grug.report.groups import compare_groups, group_lines
 from grug.report.history import History, Row, read_history, step_wall_seconds
 from grug.report.incident_text import incident_lines, without_rollbacks
 from grug.report.incidents import failures, resizes, rollbacks, spikes
@@ -53,6 +54,7 @@ def read_history_and_report(
     recovered = recoveries(history)
     return history, status | {
         "host_memory": _host_memory(reading_launch.result() or {}, status["workers"]),
+        "groups": compare_groups(status["workers"]),
         "steps": history.steps,
         "metrics": metric_summaries(history),
         "saves": history.saves,
@@ -92,7 +94,9 @@ def report_lines(report: dict[str, Any]) -> list[str]:
     # The report has fuller accounts of the metrics and of goodput than the status has.
     status = status_lines(without_rollbacks(report) | {"goodput": None}, with_metrics=False)
     parts = [status + _goodput_lines(report), incident_lines(report), metric_lines(report["metrics"])]
-    return [line for part in [*parts, _system_lines(report)] if part for line in ("", *part)][1:]
+    return [
+        line for part in [*parts, _system_lines(report), group_lines(report["groups"])] if part for line in ("", *part)
+    ][1:]
 
 
 def _goodput_lines(report: dict[str, Any]) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from grug.config.loading import load
 from grug.config.nearest import suggest
 from grug.config.resolved import Resolved
+from grug.config.schema import LaunchConfig, workers_of
 from grug.config.sections.memory import AllocatorConfig
 from grug.errors import ConfigError
 
@@ -37,8 +38,7 @@ class Policy:
 
 def choose_policies(resolved: Resolved, own: Sequence[str], only: str | None) -> list[Policy]:
     """The built-in policies that `only` names, with commas between, and the user's `own`, each `NAME: OVERRIDE...`."""
-    configured = resolved.config.allocator
-    policies = [Policy(name, _overrides(configured, wanted)) for name, wanted in _BUILT_IN.items()]
+    policies = [Policy(name, _overrides(resolved.config, wanted)) for name, wanted in _BUILT_IN.items()]
     if all(policy.overrides for policy in policies):
         policies.append(Policy(AS_CONFIGURED, ()))
     policies.insert(0, Policy(NO_SAVES, _WITHOUT_SAVES))
@@ -52,11 +52,17 @@ def choose_policies(resolved: Resolved, own: Sequence[str], only: str | None) ->
     return [policy for policy in policies if policy.name in wanted] + added
 
 
-def _overrides(configured: AllocatorConfig, wanted: AllocatorConfig) -> tuple[str, ...]:
-    kind = (f"allocator.kind={wanted.kind}",) if wanted.kind != configured.kind else ()
+def _overrides(config: LaunchConfig, wanted: AllocatorConfig) -> tuple[str, ...]:
+    """They put every worker under the policy, so they include what a group of workers has of its own."""
+
+    def differs(name: str) -> bool:
+        own = [getattr(group.allocator, name) for group in workers_of(config).values()]
+        return any(each not in (None, getattr(wanted, name)) for each in (getattr(config.allocator, name), *own))
+
+    kind = (f"allocator.kind={wanted.kind}",) if differs("kind") else ()
     if wanted.kind == "system":
         return kind
-    differing = [name for name in _ALLOCATOR_KEYS if getattr(wanted, name) != getattr(configured, name)]
+    differing = list(filter(differs, _ALLOCATOR_KEYS))
     return (*kind, *(f"allocator.{name}={json.dumps(getattr(wanted, name))}" for name in differing))
 
 

@@ -15,7 +15,8 @@ from grug.errors import ConfigError, LaunchError, StorageError
 from grug.hostmem import allocator
 from grug.hostmem.forecast import forecast
 from grug.hostmem.process import node_memory
-from grug.planning.plan import WorkerPlan, materialize
+from grug.planning.pinned import pinned_warning
+from grug.planning.plan import WorkerPlan, is_jemalloc_demanded, materialize
 from grug.process.scratch import make_scratch
 from grug.protocol import SUPERVISOR_SOCKET, EnvironmentRecord, Prepare, RankInfo, WorkerSpec
 from grug.rundir.directory import RunDirectory
@@ -76,10 +77,12 @@ def set_up(
         proven = replace(proven, resolved=resolved, rank_info=request.rank, spec=for_worker, directory=directory)
         return replace(proven, env=env, record=record, planned=planned, peer=request.peer)
     warnings = devices.platform_warnings(cluster, planned)
+    if limited := pinned_warning(resolved, planned.env, planned.parts):
+        warnings = [*warnings, limited]
     cpus = devices.nearby_cpus(planned.env) if cluster.profile.platform == "gpu" else None
     scratch = make_scratch()
     try:
-        demanded = resolved.origins.get("allocator.kind", "default") != "default"
+        demanded = is_jemalloc_demanded(resolved, request.rank.groups)
         preload = allocator.preload(planned.allocator, planned.env, demanded=demanded, scratch=scratch)
         env = {"PYTHONUNBUFFERED": "1", **planned.env, **preload.env}
         probed = allocator.probe(preload.policy, env)

@@ -51,7 +51,7 @@ def join_gang(cluster: ClusterConfig, rank: int) -> None:
                 raise
             raise LaunchError(f"{error} Call grug.Worker.start() before anything that uses a device.") from None
         follow_rank_0(rank, _JAX_TIMEOUT_SECONDS)
-        if cluster.accelerator == "cpu":
+        if cluster.profile.platform == "cpu":
             _bind_cpu_collectives(os.environ["GRUG_NODE_ADDRESS"])
     _check_devices(cluster)
 

@@ -68,6 +68,18 @@ def test_tpu_ranks_follow_the_worker_order_of_whole_slices(cli, tmp_path_factory
         assert not {"TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"} & set(env)
 
 
+def test_a_2x4_runs_on_two_hosts_or_on_one(cli, tmp_path_factory):
+    hosts = [*tpu_slice("one", "v6e-8", "2x4", 1, chips=8), *reversed(tpu_slice("two", "v6e-8", "2x4", 2))]
+    with RayCluster(tmp_path_factory.mktemp("cluster"), workers=hosts) as cluster:
+        cli.use(cluster, cluster.head)
+        gang = [f"cluster.address={cluster.address}", "cluster.accelerator=v6e", "cluster.topology=2x4"]
+        gang += ["cluster.processes_per_node=null", "cluster.devices_per_process=null", "mesh.expert=8"]
+        on_two, on_one = (environments(cli, *gang, f"cluster.nodes={nodes}") for nodes in (2, 1))
+
+    assert [(env["TPU_NAME"], env["TPU_WORKER_ID"]) for env in on_two] == [("two", "0"), ("two", "1")]
+    assert [env["TPU_NAME"] for env in on_one] == ["one"]
+
+
 def test_a_spare_slice_takes_the_place_of_one_that_loses_a_host(cli, tmp_path_factory):
     hosts = [*tpu_slice("east", "v4-16", "2x2x2", 2), *reversed(tpu_slice("west", "v4-16", "2x2x2", 2))]
     with RayCluster(tmp_path_factory.mktemp("cluster"), workers=hosts) as cluster:

@@ -193,6 +193,13 @@ def test_the_built_in_trainer_shrinks_and_grows_back_with_the_losses_of_an_unbro
     # At a low rate, rounding never grows into another choice of expert.
     model += ["trainer.optimizer.learning_rate=1e-5", "trainer.optimizer.decay_until_step=1000000"]
     gang = ["cluster.nodes=3", "cluster.min_nodes=2", "cluster.processes_per_node=1", "faults.node_timeout=6s"]
+    gang += ["workers.canary.nodes=1", "workers.canary.allocator.dirty_decay_ms=0"]
+    gang += [
+        "workers.last.ranks=2",
+        "workers.last.allocator.arenas=3",
+        "workers.nic.hosts=node*",
+        "workers.nic.env.A=1",
+    ]
     run = launch(
         *gang, *model, "run.steps=1000000", "checkpoint.every_steps=null", "recovery.snapshot_every_steps=5", nodes=3
     )
@@ -207,6 +214,13 @@ def test_the_built_in_trainer_shrinks_and_grows_back_with_the_losses_of_an_unbro
 
     assert (len(shrunk["workers"]), [warning["kind"] for warning in shrunk["warnings"]]) == (2, ["shrunk"])
     assert (len(grown["workers"]), grown["warnings"]) == (3, [])
+    for status in (before, shrunk, grown):
+        proven = [
+            (each["groups"], each["allocator"]["dirty_decay_ms"], each["allocator"]["arenas"])
+            for each in status["workers"]
+        ]
+        assert proven == [(["nic"], 10000, 2), (["canary", "nic"], 0, 2), (["last", "nic"], 10000, 3)][: len(proven)]
+    assert hosts(shrunk)[1] != hosts(before)[1] and run.text.count("workers.last selects no worker") == 1
     assert [(row["cause"], row["redone_steps"]) for row in cli.report()["recoveries"]][1] == ("moved", 0)
     cli("report", cli.run_dir, "--html", cli.folder / "report.html")
     losses = [loss for _, loss in cli.losses()][: grown["resumed_from"] + 5]

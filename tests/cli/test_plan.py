@@ -80,3 +80,29 @@ def test_json_is_alone_on_stdout_and_nothing_is_created(capsys, tmp_path):
 
 def test_planning_imports_neither_jax_nor_ray_and_a_supervisor_imports_no_parser():
     subprocess.run([sys.executable, Path(__file__).with_name("plan_imports.py")], check=True)
+
+
+def test_a_plan_and_a_diff_show_sizes_and_durations_as_people_write_them(capsys):
+    words = ["checkpoint.staging_per_process=1610612736", "cluster.host_memory_per_node=890GB", "run.time_limit=48h"]
+    words += ["checkpoint.every_time=5400s", "faults.node_timeout=0.25s"]
+    for more in ([], ["--diff", "tiny"]):
+        assert main(["plan", "tiny", *words, *more]) == 0
+        assert {"1.5GiB", "890GB", "2d", "1h30m", "250ms"} <= set(capsys.readouterr().out.split())
+    main(["plan", "tiny", *words, "--json"])
+    checkpoint = json.loads(capsys.readouterr().out)["config"]["checkpoint"]
+    assert (checkpoint["staging_per_process"], checkpoint["every_time"]) == (1610612736, "90m")
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["tiny"], []),
+        (["hero"], ["sample text", "relative path"]),
+        (["tiny", "cluster.address=auto", "run.dir=s3://bucket/a"], ["sample text"]),
+        (["tiny", "cluster.address=auto", "--", "train"], ["relative path"]),
+        (["hero", "run.dir=/shared/a", "trainer.data.paths=s3://bucket/text"], []),
+    ],
+)
+def test_a_plan_for_a_cluster_warns_of_what_only_suits_a_trial(capsys, words, expected):
+    assert main(["plan", *words]) == 0
+    assert re.findall("sample text|relative path", capsys.readouterr().err) == expected

@@ -130,3 +130,17 @@ def test_a_worker_finds_the_users_class_or_stands_in_for_it(monkeypatch):
 
     monkeypatch.setattr(sys.modules["__main__"], "MyConfig", MyConfig, raising=False)
     assert type(worker_config(data)) is MyConfig
+
+
+@dataclass(frozen=True)
+class Quiet:
+    rate: float = field(default=0.1, repr=False)
+
+
+@dataclass(frozen=True)
+class WithQuiet(LaunchConfig):
+    quiet: Quiet = field(default_factory=Quiet)
+
+
+def test_a_value_that_a_repr_leaves_out_is_not_taken_for_the_default():
+    assert load(WithQuiet(quiet=Quiet(0.5)), shell={}).config.quiet.rate == 0.5

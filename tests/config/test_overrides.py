@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 
@@ -115,3 +116,19 @@ def test_the_trainer_is_checked_unless_a_command_replaces_it(refusal):
 def test_a_combination_that_does_nothing_is_a_warning():
     (warning,) = load("tiny", ["allocator.kind=system"], shell={"MALLOC_CONF": "narenas:1"}).warnings
     assert warning.startswith("shell: only jemalloc reads MALLOC_CONF")
+
+
+@pytest.mark.parametrize(
+    ("key", "suggested"),
+    [
+        ("recovry.compiler.x", None),
+        ("memory.standby", "recovery.standby"),
+        ("chekpoint.evry_steps", "checkpoint.every_steps"),
+        ("model.layers", "trainer.model.layers"),
+        ("model.depth", None),
+        ("run.step.x", None),
+        ("evn.NCCL_DEBUG", "env.NCCL_DEBUG"),
+    ],
+)
+def test_only_a_key_that_exists_is_suggested(refusal, key, suggested):
+    assert re.findall(r"Did you mean (\S+)\?", refusal("tiny", [f"{key}=1"])) == ([suggested] if suggested else [])

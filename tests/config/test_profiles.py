@@ -1,6 +1,7 @@
 """Each profile against the compilers that read it. An unknown flag aborts the process."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +9,15 @@ from pathlib import Path
 import pytest
 from support.tpu import with_libtpu
 
+from grug.cli.main import main
 from grug.config.env.profiles import entries_for, uses_ragged_dispatch
 from grug.config.loading import load
-from grug.config.profiles import GB, PROFILES, GiB
+from grug.config.profiles import GB, PINNED_LIMIT, PROFILES, GiB
+from grug.config.resolved import Resolved
+from grug.config.schema import LaunchConfig
+from grug.config.sizes import resized
 from grug.errors import ConfigError
+from grug.fit.verdict import check_fit
 from grug.planning.plan import plan
 
 DROPLESS = "trainer.model.capacity_factor=null"
@@ -100,6 +106,96 @@ def test_cpu_dispatches_in_rounds_and_refuses_to_plan_ragged():
     assert not uses_ragged_dispatch(load("tiny", [DROPLESS], shell={}).config)
     with pytest.raises(ConfigError, match="Use auto or rounds"):
         plan(load("tiny", [DROPLESS, "trainer.model.dropless_dispatch=ragged"], shell={}))
+
+
+def cluster_of(*overrides):
+    return load(LaunchConfig(), ["cluster.address=auto", *overrides], shell={}, command=["train"]).config.cluster
+
+
+@pytest.mark.parametrize(("accelerator", "host_memory"), [("v5e", 192 * GB), ("v6e", 720 * GB)])
+@pytest.mark.parametrize(
+    ("overrides", "hosts", "chips"),
+    [
+        ("cluster.topology=2x4", 1, 8),
+        ("cluster.devices_per_process=8", 1, 8),
+        ("cluster.nodes=2", 2, 4),
+        ("cluster.topology=2x4 cluster.devices_per_process=4", 2, 4),
+        ("cluster.topology=2x4 cluster.slices=2 cluster.nodes=2", 2, 8),
+        ("cluster.topology=2x4 cluster.slices=2 cluster.nodes=4", 4, 4),
+    ],
+)
+def test_a_2x4_has_one_host_or_two(accelerator, host_memory, overrides, hosts, chips):
+    cluster = cluster_of(f"cluster.accelerator={accelerator}", *overrides.split())
+    assert (cluster.topology, cluster.nodes, cluster.devices_per_node) == ("2x4", hosts, chips)
+    assert plan(LaunchConfig(cluster=cluster)).host_memory.limit == host_memory * chips // 4
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "label", "expected"),
+    [("b200", "B200", True), ("b200", "GB200", False), ("h200", "GH200", False), ("a100", "A100-80G", True)],
+)
+def test_a_nodes_label_names_only_its_own_accelerator(accelerator, label, expected):
+    assert cluster_of(f"cluster.accelerator={accelerator}").is_accelerator(label) == expected
+
+
+def describe(name, like, memory="96GiB", **others):
+    settings = {"like": like, "device_memory": memory, **others}
+    return [f"cluster.accelerator={name}", *(f"cluster.accelerator_profile.{key}={settings[key]}" for key in settings)]
+
+
+def test_a_user_describes_a_gpu():
+    words = [*describe("gb300", "gb200", "288GB", devices_per_node=2, nvlink_nodes=36), "cluster.nodes=4"]
+    resolved = Resolved.from_json(resolve(*words).to_json())
+    planned = plan(resolved)
+    assert (len(planned.workers), resolved.config.cluster.profile.nvlink_nodes) == (8, 36)
+    assert planned.workers[1].to_json()["origins"]["XLA_PYTHON_CLIENT_ALLOCATOR"] == "gb300 profile"
+    assert (check_fit(planned).device_limit_bytes, planned.host_memory.limit) == (0.75 * 288 * GB, None)
+
+
+def test_a_user_describes_a_tpu_or_corrects_a_profile():
+    cluster = cluster_of(*describe("v9", "v5p"), "cluster.topology=2x4x6")
+    assert (cluster.nodes, cluster.devices_per_node, cluster.profile.ray_name) == (12, 4, "v9")
+    assert cluster_of(*describe("a100", "null", "40GiB")).profile.device_memory == 40 * GiB
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["cluster.accelerator=mi300x"], "To describe another, set cluster.accelerator_profile.like"),
+        (describe("x1", "h10"), "like=h10 is no profile. Did you mean h100?"),
+        (describe("x1", "h100", "null"), "device_memory is not set for x1"),
+        (describe("h200", "h100"), "it knows h200"),
+        (describe("a b", "h100"), "is not a name"),
+        ([*describe("v9", "v5p"), "cluster.topology=3x3x3"], "27 chips"),
+        (["cluster.accelerator=v5e", "cluster.topology=2x4", "cluster.nodes=3"], "Set it to 1"),
+    ],
+)
+def test_a_bad_description_is_refused(words, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        cluster_of(*words)
+
+
+ALL_OFFLOADS = [f"offload.{name}=true" for name in ("optimizer", "master_weights", "activations")]
+
+
+@pytest.mark.parametrize("accelerator", [name for name, each in PROFILES.items() if each.platform == "gpu"])
+def test_the_pinned_limit_holds_what_is_offloaded(accelerator):
+    words = [f"cluster.accelerator={accelerator}", "cluster.nodes=1", "cluster.processes_per_node=4", "mesh.expert=4"]
+    planned = plan(load("mixtral-8x7b", [*words, "cluster.devices_per_process=1", *ALL_OFFLOADS], shell={}))
+    needed = planned.host_memory.per_process["offloaded_state"]
+    assert 192 * GiB < needed < int(planned.workers[0].env[PINNED_LIMIT]) * GiB < 2 * needed
+
+
+def test_the_pinned_limit_follows_a_commands_size_and_the_gangs_and_yields_to_the_user(capsys):
+    def limit(resolved):
+        return plan(resolved).workers[0].env.get(PINNED_LIMIT)
+
+    own = ["cluster.accelerator=h200", "memory.offloaded_per_process=100GiB"]
+    assert [limit(resolve(*words, command=["train"])) for words in (own[:1], own)] == [None, "148"]
+    hero = load("hero", shell={})
+    assert (limit(hero), int(limit(resized(hero, 160))) > 192) == ("192", True)
+    assert main(["plan", "tiny", *own, f"env.{PINNED_LIMIT}=80", "--", "train"]) == 0
+    assert f"command line: {PINNED_LIMIT} allows 80 GiB of pinned memory, and each" in capsys.readouterr().err
 
 
 def documented_rows():

@@ -155,3 +155,13 @@ def test_no_override_or_shell_yields_a_traceback(triples, shell):
     with contextlib.suppress(ConfigError):
         arguments.parse(COMMANDS["run"], words)
     plans_or_refuses("tiny", words, shell)
+
+
+@quick
+@given(
+    st.floats(0, 1e18) | st.integers(0, 10**6), st.integers(0, 2**63 - 1) | st.integers(0, 9999).map(lambda n: n << 28)
+)
+def test_what_a_plan_prints_reads_back_exactly(seconds, size):
+    assume(seconds == 0 or seconds > 1e-6)
+    assert Duration.parse(Duration(seconds).written()) == seconds
+    assert ByteSize.parse(str(ByteSize(size).written())) == size

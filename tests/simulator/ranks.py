@@ -42,7 +42,7 @@ class Process:
         self.supervisor, self.gang = supervisor, gang
         self.sim, self.scenario, self.storage = supervisor.sim, supervisor.sim.scenario, supervisor.sim.storage
         self.rank, self.world_size, self.spec = order.rank.rank, order.rank.world_size, order.spec
-        self.config = order.spec.resolved["config"]
+        self.config, self.groups = order.spec.resolved["config"], order.rank.groups
         self.allocator = {
             "kind": "jemalloc",
             "version": "5",

@@ -90,6 +90,7 @@ class Scenario:
     checkpoint: CheckpointConfig = field(default_factory=lambda: CheckpointConfig(every_steps=2))
     policy: FaultsConfig = field(default_factory=lambda: FaultsConfig(**DEADLINES))
     recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
+    workers: dict = field(default_factory=dict)
     time_limit: Duration | None = None
     step_pattern: str | None = r"step (\d+)"
     step_seconds: float = 1.0

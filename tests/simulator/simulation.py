@@ -193,6 +193,7 @@ def _config(scenario):
         checkpoint=scenario.checkpoint,
         faults=scenario.policy,
         recovery=scenario.recovery,
+        workers=scenario.workers,
         watch=WatchConfig(scenario.step_pattern, markers),
     )
 

@@ -118,4 +118,4 @@ class Supervisor:
 
 
 def _environment(order):
-    return order.spec.resolved["config"]["allocator"]
+    return order.spec.resolved["config"]["allocator"], order.rank.groups

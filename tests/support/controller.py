@@ -1,6 +1,6 @@
 """Drives the controller by hand, one event at a time, for tests in which the exact order matters."""
 
-from grug import ClusterConfig, FaultsConfig, LaunchConfig, RunConfig, protocol
+from grug import ClusterConfig, FaultsConfig, LaunchConfig, RunConfig, load, protocol
 from grug.config.resolved import Resolved
 from grug.controller import effects, events
 from grug.controller.machine import handle
@@ -13,14 +13,15 @@ class Driver:
     With a `command` it is watched, and otherwise its ranks join and restore.
     """
 
-    def __init__(self, ranks=2, steps=100, command=None, starts_worker=False, **faults):
+    def __init__(self, ranks=2, steps=100, command=None, starts_worker=False, overrides=(), **faults):
         config = LaunchConfig(
             run=RunConfig(dir="/run", steps=steps, command=command),
             cluster=ClusterConfig(nodes=ranks),
             faults=FaultsConfig(**faults),
         )
         self.ranks, self.now, self.attempt = ranks, 0.0, 0
-        self.state = State(Launch("5eed", "/run"), Resolved(config, {}), self.now)
+        resolved = load(config, overrides, shell={}) if overrides else Resolved(config, {})
+        self.state = State(Launch("5eed", "/run"), resolved, self.now)
         self.effects, self.starts_worker = [], starts_worker
         self.post(events.Tick())
         self.start_attempt()

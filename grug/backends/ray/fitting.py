@@ -79,7 +79,7 @@ def failure_domain(labels: Mapping[str, str]) -> str:
 
 def of_named_kind(cluster: ClusterConfig, nodes: Sequence[Node], ours: Set[str]) -> list[Node]:
     """In a mixed cluster, the nodes whose label names `cluster.accelerator`, unless the gang needs others too."""
-    named = [node for node in nodes if cluster.accelerator.upper() in node.labels.get(ACCELERATOR_LABEL, "")]
+    named = [node for node in nodes if cluster.is_accelerator(node.labels.get(ACCELERATOR_LABEL, ""))]
     ids = {node.id for node in named}
     has_others = any(node.id in ours and node.id not in ids for node in nodes)
     is_enough = len(named) >= cluster.nodes or not ours.isdisjoint(ids)

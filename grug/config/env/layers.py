@@ -1,8 +1,9 @@
 """The layers of a worker's environment, which variables the shell may contribute, and the merge of the layers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 from grug.config.env import variables
 
@@ -44,6 +45,19 @@ class EnvSetting:
     layer: Layer
     policy: bool = False
     """An option of MALLOC_CONF that was given as an `allocator` setting."""
+    group: str | None = None
+    """The group of `workers` that it is for, if not for all."""
+    level: int = 0
+    """For a group, the number of the file or the command line that gave it. Two groups with one number are equals."""
+
+    def to_json(self) -> dict[str, Any]:
+        row = vars(self) | {"layer": int(self.layer)}
+        return row if self.group is not None else {key: row[key] for key in row if key not in ("group", "level")}
+
+    @staticmethod
+    def from_json(row: Mapping[str, Any]) -> "EnvSetting":
+        given = row["name"], row["value"], row["origin"], Layer(row["layer"]), row["policy"]
+        return EnvSetting(*given, row.get("group"), row.get("level", 0))
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,7 @@ class Part:
     """The other values that weaker layers gave, with their origins, strongest first."""
     text: str
     layer: Layer
+    group: str | None = None
 
 
 def is_banned(name: str) -> bool:
@@ -86,7 +101,8 @@ def _merge_variable(name: str, settings: list[EnvSetting]) -> tuple[Part, ...]:
             lost = tuple((part.text, part.origin) for part in parts.values() if part.value is not None)
             # Removing MALLOC_CONF keeps the options that were given as `allocator` settings.
             policy = _merge_variable(name, [earlier for earlier in settings[:index] if earlier.policy]) if index else ()
-            parts = {part.key: part for part in policy} or {"": Part("", None, setting.origin, lost, "", setting.layer)}
+            removal = Part("", None, setting.origin, lost, "", setting.layer, setting.group)
+            parts = {part.key: part for part in policy} or {"": removal}
             continue
         if variables.is_merged(name):
             parts.pop("", None)
@@ -96,7 +112,7 @@ def _merge_variable(name: str, settings: list[EnvSetting]) -> tuple[Part, ...]:
             overrode = old.overrode if old else ()
             if old and old.value != value:
                 overrode = ((old.value, old.origin), *overrode)
-            given[key] = Part(key, value, setting.origin, overrode, text, setting.layer)
+            given[key] = Part(key, value, setting.origin, overrode, text, setting.layer, setting.group)
         # The loader prefers the library that comes first, so in LD_PRELOAD the stronger layer goes in front.
         parts = given | parts | given if name == "LD_PRELOAD" else parts | given
     return tuple(parts.values())

@@ -13,8 +13,8 @@ from grug.config.tree import NOT_UNICODE, SHELL, Leaf, Tree, is_unicode
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
-def settings_of(tree: Tree, layer: Layer, problems: list[str]) -> list[EnvSetting]:
-    """The `env` of one file or override, and its `allocator` policy as options of MALLOC_CONF."""
+def settings_of(tree: Tree, layer: Layer, problems: list[str], prefix: str = "") -> list[EnvSetting]:
+    """The `env` of one file, override or group, and its `allocator` policy as options of MALLOC_CONF."""
     allocator = tree.get("allocator", {})
     settings = [
         EnvSetting("MALLOC_CONF", malloc_conf.option_text(option, leaf.value), leaf.origin, layer, policy=True)
@@ -25,10 +25,10 @@ def settings_of(tree: Tree, layer: Layer, problems: list[str]) -> list[EnvSettin
         if not _NAME.fullmatch(name):
             shown = name.partition("=")[0]
             problems.append(
-                f"{leaf.origin}: env has the name {shown!r}. Write NAME: VALUE, with letters, digits and _."
+                f"{leaf.origin}: {prefix}env has the name {shown!r}. Write NAME: VALUE, with letters, digits and _."
             )
         elif name in EXPORTED:
-            problems.append(f"{leaf.origin}: env.{name} is set by grug for each worker. Use another name.")
+            problems.append(f"{leaf.origin}: {prefix}env.{name} is set by grug for each worker. Use another name.")
         else:
             settings.append(EnvSetting(name, leaf.value, leaf.origin, layer))
     return settings
@@ -47,24 +47,25 @@ def shell_settings(shell: Mapping[str, str], names: Iterable[str], *, only_named
 def value_problems(settings: Iterable[EnvSetting]) -> list[str]:
     """Malformed flags and options in one layer, and an option that the layer gives two values."""
     problems = []
-    as_setting: dict[str, EnvSetting] = {}
-    as_option: dict[str, tuple[str, str]] = {}
+    as_setting: dict[tuple[str | None, str], EnvSetting] = {}
+    as_option: dict[tuple[str | None, str], tuple[str, str]] = {}
     for setting in settings:
         text = setting.value or ""
         found = variables.flag_problems(setting.name, text)
         if not is_unicode(text):
             found = [f"{setting.name} {NOT_UNICODE}"]
         elif setting.policy:
-            as_setting[text.partition(":")[0]] = setting
+            as_setting[setting.group, text.partition(":")[0]] = setting
         elif setting.name == "MALLOC_CONF":
             found = malloc_conf.option_problems(text)
-            as_option |= {piece.key: (piece.text, setting.origin) for piece in variables.split(setting.name, text)}
+            pieces = variables.split(setting.name, text)
+            as_option |= {(setting.group, piece.key): (piece.text, setting.origin) for piece in pieces}
         problems += [f"{setting.origin}: {problem}{'' if problem.endswith('?') else '.'}" for problem in found]
     for option, setting in as_setting.items():
         if option in as_option and as_option[option][0] != setting.value and setting.layer != Layer.DEFAULT:
             text, origin = as_option[option]
             problems.append(
-                f"{origin}: MALLOC_CONF has {text}, but allocator.{malloc_conf.POLICY[option]} is "
+                f"{origin}: MALLOC_CONF has {text}, but allocator.{malloc_conf.POLICY[option[1]]} is "
                 f"{str(setting.value).partition(':')[2]} ({setting.origin}). They are one setting: give it once."
             )
     return problems
@@ -86,8 +87,9 @@ def merge_env(settings: list[EnvSetting], from_shell: Leaf, *, jemalloc: bool, p
     env: Tree = {}
     allocator: Tree = {}
     secrets: dict[str, str] = {}
-    merged = merge_settings(setting for setting in settings if jemalloc or not setting.policy)
-    last = {setting.name: setting for setting in settings if not setting.policy}
+    general = [setting for setting in settings if setting.group is None]
+    merged = merge_settings(setting for setting in general if jemalloc or not setting.policy)
+    last = {setting.name: setting for setting in general if not setting.policy}
     for name, parts in merged.items():
         if name == "MALLOC_CONF" and jemalloc:
             for part in parts:

@@ -6,6 +6,6 @@ values. `reader` then walks one layer's nodes along the schema: `kinds` says wha
 `scalars` converts the text. A value's type always comes from the schema and never from YAML's guess, so `1.10` and
 `no` stay text where text is expected.
 
-`completion` finishes the merged layers, with `variants` for choices and unions. `decoding` builds the objects, and
-`encoding` turns them back into JSON data. Only `draccus_types` calls draccus.
+`completion` finishes the merged layers, with `variants` for choices and unions. `decoding` builds the objects, with
+`members`, and `encoding` turns them back into JSON data. Only `draccus_types` calls draccus.
 """

@@ -1,18 +1,16 @@
-"""Builds a config's objects from JSON data that has been checked.
+"""Builds a config's objects from JSON data that has been checked."""
 
-draccus decodes the leaves and names a registry's classes. The member of a union is chosen here, by the data's own
-type, because draccus takes the first that converts: it makes 10 of the text `010`, and text of a list.
-"""
-
-from collections.abc import Mapping
+import enum
+import json
 from typing import Any
 
 from grug.config.parsing import draccus_types
 from grug.config.parsing.draccus_types import TYPE_KEY
-from grug.config.parsing.encoding import Spelling
+from grug.config.parsing.encoding import Spelling, encode
 from grug.config.parsing.kinds import KeyPath, Kind, as_arguments
-from grug.config.parsing.scalars import decodable, read_scalar
-from grug.config.units import ByteSize, Duration
+from grug.config.parsing.members import concrete
+from grug.config.parsing.scalars import read_free_form, read_scalar
+from grug.config.units import Duration
 
 
 class Refused(ValueError):
@@ -75,45 +73,20 @@ def key_data(text: str, kind: Kind) -> Any:
     raise ValueError("is not of its type")
 
 
-def concrete(data: Any, kind: Kind) -> Kind:
-    """The member of a union, or the section of a registry, that this data is."""
-    if kind.form == "union":
-        # grug stores every key of a section, so one with just these keys comes before one that has more.
-        members = sorted(kind.members, key=lambda each: each.form == "section" and not _has_all_keys(data, each))
-        if (member := next((each for each in members if _fits(data, each)), None)) is None:
-            raise ValueError("fits none of its types")
-        kind = member
-    if kind.form == "registry":
-        name = data.get(TYPE_KEY) or draccus_types.default_choice(kind.cls)
-        return Kind("section", draccus_types.choice_class(kind.cls, name))
-    return kind
+def decodable(value: Any, kind: Kind, *, unquoted: bool) -> Any:
+    """What to give the type's decoder, which may want text or a number.
 
-
-def _has_all_keys(data: Any, section: Kind) -> bool:
-    return isinstance(data, Mapping) and data.keys() >= section.fields.keys()
-
-
-def _fits(data: Any, kind: Kind) -> bool:
-    if data is None or kind.form == "any":
-        return kind.optional
-    try:
-        if kind.form == "decoded":
-            draccus_types.decode(kind.cls, data)
-            return True
-        if kind.form in ("scalar", "choice"):
-            stored_as = {Duration: str, ByteSize: int}.get(kind.cls, type(read_scalar(data, kind)))
-            return type(data) is stored_as
-        if kind.form == "union":
-            return any(_fits(data, member) for member in kind.members)
-        if kind.form == "list":
-            has_length = isinstance(data, list) and len(kind.members) in (0, len(data))
-            return has_length and all(_fits(child, kind.item_at(index)) for index, child in enumerate(data))
-        if not isinstance(data, Mapping) or kind.form == "unsupported":
-            return False
-        if kind.form == "mapping":
-            return all(_fits(child, kind.item) for child in data.values())
-        kinds = concrete(data, kind).fields
-        keys = data.keys() - {TYPE_KEY} if kind.form == "registry" else data.keys()
-        return all(key in kinds and _fits(data[key], kinds[key]) for key in keys)
-    except ValueError:
-        return False
+    It is offered a number or a boolean first, as draccus would, unless that loses what was typed, as in `1.10`.
+    """
+    typed = read_free_form(value, unquoted=unquoted)
+    offers = [typed] if typed is value else [typed, value] if json.dumps(typed) == value else [value, typed]
+    errors = []
+    for data in offers:
+        try:
+            decoded = draccus_types.decode(kind.cls, data)
+        except ValueError as error:
+            errors.append(error)
+        else:
+            # A member can be given by its name or by its value, and a diff must see no change between them.
+            return encode(decoded, kind.cls) if isinstance(kind.cls, enum.EnumType) else data
+    raise errors[0]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from grug.config.parsing import draccus_types
 from grug.config.parsing.kinds import ANY, Kind, defaults_of, is_section, unsupported_text, values_in
+from grug.config.parsing.members import concrete
 from grug.config.tree import as_text
 from grug.config.units import Duration
 
@@ -61,12 +62,15 @@ def _section(instance: Any, kind: Kind, spellings: Sequence[Spelling]) -> dict[s
     section, data = kind.of_object(instance), {}
     if kind.form == "registry":
         data[draccus_types.TYPE_KEY] = draccus_types.choice_name(kind.cls, section.cls)
-    kinds = section.fields
+    kinds, left = section.fields, left_to_class(section)
     for key, child in values_in(instance).items():
+        if key in left and is_same(child, defaults_of(section.cls)[key]):
+            continue
         try:
             data[key] = plain(child, kinds[key], spellings)
         except ValueError:
-            if key not in left_to_class(section):
+            # Loading has refused any value but the default, which __post_init__ may have replaced.
+            if key not in left:
                 raise
     return data
 
@@ -81,8 +85,7 @@ def encode(value: Any, hint: Any) -> Any:
         with contextlib.suppress(ValueError, TypeError):
             data = plain(encoded)
             again = draccus_types.decode(hint, data)
-            # A class need not define equality.
-            if is_registered or again == value:
+            if is_registered or is_same(again, value) or again == value:
                 return data
     name = draccus_types.name_of(hint)
     raise ValueError(f"is a {name} that cannot be stored. Give it as text, or give {name} to draccus.encode.register")
@@ -90,17 +93,41 @@ def encode(value: Any, hint: Any) -> Any:
 
 @functools.cache
 def left_to_class(section: Kind) -> frozenset[str]:
-    """The keys whose defaults are no data, such as a function or infinity. The class supplies those itself."""
-    keys = set()
-    for key, default in defaults_of(section.cls).items():
-        try:
-            plain(default, section.fields[key])
-        except ValueError:
-            # A layer may change one key of a section, and the others would then lose this default in silence.
-            if not is_section(default) or section.fields[key].form in ("decoded", "unsupported"):
-                keys.add(key)
-    return frozenset(keys)
+    """The keys whose defaults no data stands for, such as a function or infinity. The class supplies those itself."""
+    return frozenset(key for key, each in defaults_of(section.cls).items() if not _has_data(each, section.fields[key]))
+
+
+def _has_data(default: Any, kind: Kind) -> bool:
+    try:
+        data = plain(default, kind)
+        if kind.form != "union" or data is None:
+            return True
+        # In `Path | str`, text would come back as a path.
+        own, read = kind.for_value(default), concrete(data, kind)
+        return own == read or "decoded" not in (own.form, read.form)
+    except ValueError:
+        # A layer may change one key of a section, and the others would then lose this default in silence.
+        return is_section(default) and kind.form not in ("decoded", "unsupported")
 
 
 def storable_defaults(section: Kind) -> dict[str, Any]:
     return {key: default for key, default in defaults_of(section.cls).items() if key not in left_to_class(section)}
+
+
+def is_same(value: Any, default: Any) -> bool:
+    """Stricter than ==, which treats True as 1 and ignores the order of the mesh's axes."""
+    if value is default:
+        return True
+    if type(value) is not type(default):
+        # A number may stand for a duration or a size.
+        return isinstance(value, int | float) and repr(value) == repr(default)
+    # A repr may leave fields out, or show only an address.
+    if is_section(value):
+        return is_same(values_in(value), values_in(default))
+    if isinstance(value, Mapping):
+        return is_same(list(value.items()), list(default.items()))
+    if isinstance(value, list | tuple):
+        return len(value) == len(default) and all(map(is_same, value, default))
+    if repr(value) == object.__repr__(value) and hasattr(value, "__dict__"):
+        return is_same(vars(value), vars(default))
+    return repr(value) == repr(default)

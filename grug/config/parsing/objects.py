@@ -7,7 +7,7 @@ from typing import Any
 
 from grug.config.parsing import draccus_types
 from grug.config.parsing.document import MAX_DEPTH, Node
-from grug.config.parsing.encoding import encode, key_text, left_to_class
+from grug.config.parsing.encoding import encode, is_same, key_text, left_to_class
 from grug.config.parsing.kinds import ANY, Kind, defaults_of, is_instance, is_section, values_in
 from grug.config.tree import DEFAULT
 from grug.errors import ConfigError
@@ -68,9 +68,9 @@ def _section(instance: Any, kind: Kind, origin: str, default: Any, depth: int, *
         name = draccus_types.choice_name(kind.cls, section.cls)
         children[draccus_types.TYPE_KEY] = Node(name, DEFAULT if type(default) is type(instance) else origin)
     for key, child in values_in(instance).items():
-        if key in left_to_class(section) and _same(child, defaults_of(section.cls)[key]):
+        if key in left_to_class(section) and is_same(child, defaults_of(section.cls)[key]):
             continue
-        is_unset = key in defaults and _same(child, defaults[key])
+        is_unset = key in defaults and is_same(child, defaults[key])
         if whole or not is_unset:
             place = DEFAULT if is_unset else origin
             children[key] = _node(child, section.fields.get(key, ANY), place, defaults.get(key), depth + 1, whole=whole)
@@ -80,8 +80,3 @@ def _section(instance: Any, kind: Kind, origin: str, default: Any, depth: int, *
 
 def _is_data(value: Any) -> bool:
     return isinstance(value, str | int | float | list | dict)
-
-
-def _same(value: Any, default: Any) -> bool:
-    # Compare reprs, because == treats True as 1 and ignores the order of the mesh's axes.
-    return value is default or repr(value) == repr(default)

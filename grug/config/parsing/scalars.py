@@ -3,7 +3,6 @@
 A bad value raises a ValueError whose message is written to follow the value, as in `is not a whole number`.
 """
 
-import enum
 import json
 import math
 import numbers
@@ -12,8 +11,6 @@ from decimal import Decimal
 from typing import Any
 
 from grug.config.nearest import suggest
-from grug.config.parsing import draccus_types
-from grug.config.parsing.encoding import encode
 from grug.config.parsing.kinds import Kind
 from grug.config.tree import NOT_UNICODE, is_unicode
 from grug.config.units import ByteSize, Duration
@@ -45,25 +42,6 @@ def read_free_form(value: Any, *, unquoted: bool) -> Any:
     if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     raise ValueError("is not JSON data")
-
-
-def decodable(value: Any, kind: Kind, *, unquoted: bool) -> Any:
-    """What to give the type's decoder, which may want text or a number.
-
-    It is offered a number or a boolean first, as draccus would, unless that loses what was typed, as in `1.10`.
-    """
-    typed = read_free_form(value, unquoted=unquoted)
-    offers = [typed] if typed is value else [typed, value] if json.dumps(typed) == value else [value, typed]
-    errors = []
-    for data in offers:
-        try:
-            decoded = draccus_types.decode(kind.cls, data)
-        except ValueError as error:
-            errors.append(error)
-        else:
-            # A member can be given by its name or by its value, and a diff must see no change between them.
-            return encode(decoded, kind.cls) if isinstance(kind.cls, enum.EnumType) else data
-    raise errors[0]
 
 
 def _number(value: Any, what: str) -> Decimal:

@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import Any
 
 from grug.config.parsing import draccus_types
-from grug.config.parsing.decoding import concrete
+from grug.config.parsing.decoding import decodable
 from grug.config.parsing.document import Node
 from grug.config.parsing.draccus_types import TYPE_KEY
 from grug.config.parsing.encoding import plain, storable_defaults
 from grug.config.parsing.kinds import ANY, KeyPath, Kind
+from grug.config.parsing.members import concrete
 from grug.config.parsing.objects import from_python
 from grug.config.parsing.reader import Reader
-from grug.config.parsing.scalars import decodable
 from grug.config.parsing.type_names import type_text
 from grug.config.tree import COMMAND_LINE, DEFAULT, Entry, Leaf, Tree, merge, values
 
@@ -200,10 +200,10 @@ def _candidates(node: Node, union: Kind) -> list[Kind]:
 
 def _is_written_as(node: Node, member: Kind) -> bool:
     """Alone, a whole number may be written as `1.0` or "1". In a union those are for a number and a text first."""
-    if member.form != "scalar" or member.cls not in (int, float, bool):
-        return True
-    if not isinstance(node.value, str):
+    if member.form == "scalar" and not isinstance(node.value, str):
         return type(node.value) is member.cls
+    if member.cls not in (int, float, bool):
+        return True
     return node.unquoted and (member.cls is not int or re.fullmatch(r"[+-]?[0-9_]+", node.value) is not None)
 
 

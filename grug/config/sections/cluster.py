@@ -1,14 +1,30 @@
 """Settings for where the workers run."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from grug.config.profiles import PROFILES, Profile
-from grug.config.sections.bounds import Count, Positive
+from grug.config.profiles import Profile, profile_of
+from grug.config.sections.bounds import Bounds, Count, Positive
 from grug.config.units import ByteSize
+from grug.errors import ConfigError
 
 EXCLUDE_KEY = "cluster.exclude_nodes"
+
+
+@dataclass(frozen=True)
+class AcceleratorProfileConfig:
+    """Describes an accelerator that grug does not know, or corrects the profile of one that it does."""
+
+    like: str | None = None
+    """For an unknown one, the profile to start from. That gives its platform and its environment."""
+    device_memory: Annotated[ByteSize, Bounds(above=0)] | None = None
+    """The memory of one device, for `grug plan --fit`. An unknown GPU or TPU needs it."""
+    devices_per_node: Positive | None = None
+    """The GPUs or TPU chips of a node."""
+    nvlink_nodes: Positive | None = None
+    """How many nodes one NVLink domain can span."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +36,7 @@ class ClusterConfig:
     address: str | None = None
     """As for ray.init. Null starts a private Ray on this machine."""
     accelerator: str = "cpu"
-    """The kind of device, which selects a profile: cpu, a100, h100, gb200, v4, v5e, v5p or v6e."""
+    """The kind of device, which selects a profile: cpu, a100, h100, h200, b200, gb200, v4, v5e, v5p or v6e."""
     nodes: Positive = 1
     """How many nodes."""
     processes_per_node: Positive | None = None
@@ -45,10 +61,17 @@ class ClusterConfig:
     """Nodes to leave out, by host name or address. Through `grug set` it moves a live run off them."""
     slurm: Mapping[str, Any] = field(default_factory=dict)
     """Options of sbatch for `grug submit --slurm`, such as {partition: gpu, time: "24:00:00"}."""
+    accelerator_profile: AcceleratorProfileConfig = field(default_factory=AcceleratorProfileConfig)
 
     @property
     def profile(self) -> Profile:
-        return PROFILES[self.accelerator]
+        if (profile := profile_of(self.accelerator, vars(self.accelerator_profile))) is None:
+            raise ConfigError(f"This release of grug has no profile for {self.accelerator}. Install the launcher's.")
+        return profile
+
+    def is_accelerator(self, label: str) -> bool:
+        """Whether Ray's name for a node's devices, such as A100-80G, is this accelerator. A GB200 is no B200."""
+        return re.search(rf"(?<![a-z]){re.escape(self.accelerator)}(?![0-9])", label, re.IGNORECASE) is not None
 
     @property
     def ranks_per_node(self) -> int:

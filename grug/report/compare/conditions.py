@@ -105,9 +105,15 @@ def _as_it_ran(worker: Row, settings: Mapping[str, Given], planned: Mapping[str,
     """One rank's record, without what grug derives from the run's name and its place, such as ports and devices."""
     allocator = worker.get("allocator", {})
     for name, value in allocator.items():
-        given = settings.get(key := f"allocator.{name}")
+        key = f"allocator.{name}"
+        chosen = [
+            settings.get(each) for each in (*(f"workers.{group}.{key}" for group in worker.get("groups", ())), key)
+        ]
         if value is not None:
-            yield key, given if given and given[0] == value else (_without_session(value), _NODE)
+            yield (
+                key,
+                next((given for given in chosen if given and given[0] == value), (_without_session(value), _NODE)),
+            )
     if cpus := worker.get("cpus"):
         yield "pinned_cpus", (len(cpus), _NODE)
     for key, (value, origin) in _variables(worker):

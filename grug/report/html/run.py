@@ -9,6 +9,7 @@ from grug.config.tree import as_text, flatten
 from grug.config.units import size
 from grug.report import lineage
 from grug.report.cadence import cadence_text, snapshots_text
+from grug.report.groups import group_table
 from grug.report.history import History, Row
 from grug.report.html import shares
 from grug.report.html.incidents import log_section, rollbacks_section
@@ -47,6 +48,7 @@ def run_article(directory: RunDirectory, history: History, report: dict[str, Any
         timeline.memory(),
         _wall_time(report["wall_seconds"]),
         _slowest_ranks(report["workers"]),
+        _groups(report["groups"]),
         recoveries_section(report["recoveries"]),
         *map(_change, report["changes"]),
         _cadence(report["suggested_cadence"], report["suggested_snapshots"]),
@@ -84,6 +86,17 @@ def _slowest_ranks(workers: list[Row]) -> Markup:
         "Slowest ranks",
         note("In the newest attempt. A rank's own time leaves out its wait for its devices and its peers."),
         table(heads, zip(*columns, strict=False)),
+    )
+
+
+def _groups(groups: list[Row]) -> Markup:
+    if not groups:
+        return Markup()
+    heads, *rows = group_table(groups)
+    return section(
+        "Groups of workers",
+        note("Medians in the newest attempt. A rank's own time leaves out its wait for its devices and its peers."),
+        table([head.capitalize() for head in heads], rows),
     )
 
 
