@@ -17,7 +17,7 @@ from grug.config.parsing.decoding import Refused, from_plain
 from grug.config.parsing.document import Node
 from grug.config.parsing.encoding import Spelling, plain, storable_defaults
 from grug.config.parsing.kinds import ANY, Kind, defaults_of, unsupported_text
-from grug.config.parsing.objects import from_python, from_stored
+from grug.config.parsing.objects import choice_modules, from_python, from_stored
 from grug.config.parsing.overrides import split_overrides
 from grug.config.parsing.reader import Reader
 from grug.config.parsing.sources import read_documents
@@ -110,6 +110,7 @@ def load_layers(
         extra=stored.extra if stored else {},
         alert_urls={name: url for name in alerts_of(config).url_from if (url := urls.get(name, "").strip())},
         spellings=spellings,
+        choice_modules=tuple(sorted({*choice_modules(config), *(stored.choice_modules if stored else ())})),
     )
     problems += config_problems(resolved, reader.invalid_sections)
     if "workers" not in reader.invalid_sections:

@@ -35,6 +35,9 @@ class Resolved:
     alert_urls: Mapping[str, str] = field(default_factory=dict, repr=False, kw_only=True)
     """The shell's values of `alerts.url_from`. Unlike `secrets` they are for the launcher alone."""
     spellings: tuple[Spelling, ...] = field(default=(), repr=False, compare=False, kw_only=True)
+    """What each value of a type with a decoder was written as."""
+    choice_modules: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
+    """The modules that register the config's choices, which a worker has to import."""
 
     @property
     def mesh(self) -> dict[str, int]:
@@ -59,6 +62,7 @@ class Resolved:
             "environment": [setting.to_json() for setting in self.environment],
             "warnings": list(self.warnings),
             "schema": {"module": self.schema[0], "qualname": self.schema[1]},
+            **({"choice_modules": list(self.choice_modules)} if self.choice_modules else {}),
         }
 
     @classmethod
@@ -84,6 +88,7 @@ class Resolved:
                 extra=extra,
                 alert_urls=dict(alert_urls),
                 spellings=tuple(spellings),
+                choice_modules=tuple(data.get("choice_modules", ())),
             )
         except Refused as error:
             raise ConfigError(f"The stored config cannot be read as {root.cls.__qualname__}: {error}") from None

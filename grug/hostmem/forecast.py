@@ -1,9 +1,11 @@
 """How much host memory a run will need on each node. It follows from the config, and on CPUs from the JAX here."""
 
 import functools
+import importlib.util
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from grug import shapes
@@ -140,13 +142,10 @@ def _per_process(config: LaunchConfig, mesh: Mapping[str, int]) -> dict[str, int
 
 @functools.cache
 def _compiles_through_mlir() -> bool:
-    """Reads the package's metadata, because importing JAX takes seconds. Without JAX, assumes the larger need."""
-    from importlib import metadata
-
-    try:
-        return tuple(map(int, re.findall(r"\d+", metadata.version("jaxlib"))[:3])) >= _MLIR_JAXLIB
-    except metadata.PackageNotFoundError:
-        return True
+    """Importing JAX takes seconds, and even importlib.metadata a tenth of a plan. If in doubt, the larger need."""
+    spec = importlib.util.find_spec("jaxlib")
+    installed = Path(spec.origin).parents[1].glob("jaxlib-*.dist-info") if spec and spec.origin else ()
+    return all(tuple(map(int, re.findall(r"\d+", folder.name)[:3])) >= _MLIR_JAXLIB for folder in installed)
 
 
 def _cpu_scratch(config: LaunchConfig, state: shapes.StateBytes) -> int:

@@ -229,7 +229,8 @@ def _varies(part: Part) -> bool:
 
 
 def _expanded(part: Part, known: Mapping[str, str]) -> Part:
-    return replace(part, value=placeholders.expand(part.value or "", known), text=placeholders.expand(part.text, known))
+    value, text = placeholders.expand(part.value or "", known), placeholders.expand(part.text, known)
+    return Part(part.key, value, part.origin, part.overrode, text, part.layer, part.group)
 
 
 def without_launching_shell(environ: Mapping[str, str], resolved: Resolved) -> dict[str, str]:

@@ -1,20 +1,36 @@
 """Rebuilds the config in a worker, as the user's own class if the worker can import it."""
 
+import contextlib
 import dataclasses
 import importlib
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from grug.config.parsing.kinds import as_arguments, is_section, values_in
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
+from grug.errors import ConfigError
 
 
 def worker_config(data: Mapping[str, Any], schema: type[LaunchConfig] | None = None) -> LaunchConfig:
     """Reads what `Resolved.to_json` wrote. If the user's class is not found, their settings are still attributes."""
     schema = schema or _find_schema(data["schema"]["module"], data["schema"]["qualname"])
-    resolved = Resolved.from_json(data, schema=schema)
+    # Importing the running script would run it a second time, and register its choices again.
+    script = Path(getattr(sys.modules["__main__"], "__file__", "")).stem
+    for module in data.get("choice_modules", ()) if schema else ():
+        if module.rpartition(".")[2] != script:
+            # Decoding names a choice that is still missing.
+            with contextlib.suppress(Exception):
+                importlib.import_module(module)
+    try:
+        resolved = Resolved.from_json(data, schema=schema)
+    except ConfigError:
+        if data["config"]["run"]["command"] is not None:
+            raise
+        # The built-in trainer reads none of the user's sections.
+        resolved = Resolved.from_json(data)
     if "draccus" in sys.modules:
         # The script may dump it.
         importlib.import_module("grug.config.draccus_codecs")

@@ -78,8 +78,15 @@ class Window:
     after: int = 0
 
 
+def decode_window(raw):
+    if isinstance(raw, dict) and list(raw) != ["both"]:
+        return Window(**raw)
+    both = raw["both"] if isinstance(raw, dict) else raw
+    return Window(both + 0, both)
+
+
 draccus.decode.register(Version, Version)
-draccus.decode.register(Window, lambda raw: Window(**raw) if isinstance(raw, dict) else Window(raw + 0, raw))
+draccus.decode.register(Window, decode_window)
 draccus.decode.register(timedelta, lambda raw: timedelta(minutes=int(raw.removesuffix("m"))))
 draccus.encode.register(timedelta, lambda value: f"{value.seconds // 60}m")
 

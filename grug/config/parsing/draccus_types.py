@@ -121,12 +121,11 @@ def default_choice(registry: Any) -> str | None:
 
 
 def comment_on(section: type, attribute: str) -> str:
-    """draccus's users often describe a field in a comment beside it, or above it."""
+    """draccus's users often describe a field in a comment beside it. One above it is as often about something else."""
     if section.__module__.startswith("grug."):
         return ""
     from draccus.wrappers.docstring import get_attribute_docstring
 
     with contextlib.suppress(Exception):  # It reads source with patterns, and raises for a field that they miss.
-        found = get_attribute_docstring(section, attribute)
-        return " ".join((found.comment_inline or found.comment_above).split())
+        return " ".join(get_attribute_docstring(section, attribute).comment_inline.split())
     return ""

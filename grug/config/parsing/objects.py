@@ -1,6 +1,6 @@
 """Turns Python objects and stored configs into nodes, so that they are checked and layered as files are."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from os import PathLike, fspath
 from typing import Any
@@ -28,6 +28,17 @@ def from_stored(data: Any, origins: Mapping[str, str], key: str = "", origin: st
     if isinstance(data, list):
         return Node([from_stored(child, {}, origin=origin) for child in data], origin)
     return Node(data, origin)
+
+
+def choice_modules(value: Any) -> Iterator[str]:
+    """The module of each choice of a registry in a config."""
+    if is_section(value):
+        if hasattr(value, "get_known_choices"):
+            yield type(value).__module__
+        value = values_in(value)
+    if isinstance(value, Mapping | list | tuple | set):
+        for child in value.values() if isinstance(value, Mapping) else value:
+            yield from choice_modules(child)
 
 
 def _node(value: Any, kind: Kind, origin: str, default: Any, depth: int, *, whole: bool) -> Node:

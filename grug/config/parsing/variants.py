@@ -19,6 +19,7 @@ from grug.config.parsing.objects import from_python
 from grug.config.parsing.reader import Reader
 from grug.config.parsing.type_names import type_text
 from grug.config.tree import COMMAND_LINE, DEFAULT, Entry, Leaf, Tree, merge, values
+from grug.config.units import Duration
 
 Entries = Sequence[Entry]
 
@@ -199,11 +200,11 @@ def _candidates(node: Node, union: Kind) -> list[Kind]:
 
 
 def _is_written_as(node: Node, member: Kind) -> bool:
-    """Alone, a whole number may be written as `1.0` or "1". In a union those are for a number and a text first."""
+    """Alone, a whole number may be `1.0` or "1", and a duration `0`. In a union, other members have those first."""
     if member.form == "scalar" and not isinstance(node.value, str):
         return type(node.value) is member.cls
     if member.cls not in (int, float, bool):
-        return True
+        return member.cls is not Duration or node.value != "0"
     return node.unquoted and (member.cls is not int or re.fullmatch(r"[+-]?[0-9_]+", node.value) is not None)
 
 
@@ -258,4 +259,7 @@ def _decoded(reader: Reader, entries: Entries, kind: Kind, path: KeyPath) -> Any
         draccus_types.decode(kind.cls, values(tree))
         return tree
     except ValueError as error:
+        if len(entries) > 1 and not any(_given(entries[0].node, ())):
+            # The decoder may take these keys, though not beside the default's.
+            return _decoded(reader, entries[1:], kind, path)
         return reader.refuse_value(node, path, str(error))
