@@ -143,7 +143,7 @@ class StoredConfig(TypedDict):
     environment: list[dict[str, Any]]
     warnings: list[str]
     schema: dict[str, str]
-    choice_modules: NotRequired[list[str]]
+    choice_modules: list[str]
 
 
 # Messages and their addresses

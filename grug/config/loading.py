@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from grug.config import hardware
 from grug.config.checks import config_problems, config_warnings
 from grug.config.env import settings as env_settings
 from grug.config.env.layers import EnvSetting, Layer
 from grug.config.env.secrets import looks_secret
 from grug.config.groups import settings as group_settings
 from grug.config.groups.checks import group_problems, group_warnings
+from grug.config.implied import with_implied
 from grug.config.parsing.completion import complete
 from grug.config.parsing.decoding import Refused, from_plain
 from grug.config.parsing.document import Node
@@ -24,7 +24,7 @@ from grug.config.parsing.sources import read_documents
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig, alerts_of
 from grug.config.sections.workers import WorkerGroupConfig
-from grug.config.tree import COMMAND_LINE, CONFIG_OBJECT, DEFAULT, Leaf, Tree, leaves, merge, values
+from grug.config.tree import COMMAND_LINE, CONFIG_OBJECT, DEFAULT, Tree, leaves, merge, values
 from grug.errors import ConfigError
 
 Source = str | os.PathLike[str] | LaunchConfig | Resolved
@@ -76,7 +76,8 @@ def load_layers(
     for layer in _command_line_layers(overrides, command, reader):
         tree, typed = merge(tree, layer), merge(typed, layer)
         overridden += env_settings.settings_of(layer, Layer.COMMAND_LINE, problems)
-        settings, for_groups = (_still_in_force(each, layer, reader) for each in (settings, for_groups))
+        settings = group_settings.still_in_force(settings, layer, reader.level)
+        for_groups = group_settings.still_in_force(for_groups, layer, reader.level)
         for_groups += _group_settings(layer, Layer.COMMAND_LINE, reader)
     # All overrides are one layer, whatever their order.
     overridden += for_groups
@@ -95,9 +96,7 @@ def load_layers(
     tree = merge(tree | {"env": {}}, merged_env.tree)
     if _has_groups(reader):
         tree["workers"] = group_settings.as_resolved(tree["workers"], settings)
-    tree = merge(tree, {"run": {"dir": _run_dir(tree["run"])}, "mesh": _default_free_axes_as_one(tree["mesh"])})
-    tree = merge(tree, {"cluster": _implied_by_profile(tree["cluster"])})
-    tree = merge(tree, _implied_by_model(tree, [*layers, typed], merged_env.secrets, reader))
+    tree = with_implied(tree, [*layers, typed], merged_env.secrets, reader)
 
     config, spellings = _decode(tree, reader)
     urls = {**shell, **(stored.alert_urls if stored else {})}
@@ -166,7 +165,7 @@ def _config_layers(sources: Sequence[Any], reader: Reader) -> tuple[Tree, list[E
         given = env_settings.settings_of(layer, Layer.CONFIG, reader.problems)
         given += _group_settings(layer, Layer.CONFIG, reader)
         reader.problems += env_settings.value_problems(given)
-        settings = _still_in_force(settings, layer, reader) + given
+        settings = group_settings.still_in_force(settings, layer, reader.level) + given
     return tree, settings, layers
 
 
@@ -178,10 +177,6 @@ def _has_groups(reader: Reader) -> bool:
 def _group_settings(tree: Tree, layer: Layer, reader: Reader) -> list[EnvSetting]:
     groups = tree.get("workers", {}) if _has_groups(reader) else {}
     return group_settings.settings_of(groups, layer, reader.level, reader.problems)
-
-
-def _still_in_force(settings: list[EnvSetting], layer: Tree, reader: Reader) -> list[EnvSetting]:
-    return group_settings.still_in_force(settings, layer, reader.level)
 
 
 def _stored_layers(stored: Resolved, reader: Reader) -> tuple[Tree, list[EnvSetting]]:
@@ -220,47 +215,6 @@ def _command_line_layers(overrides: Sequence[str], command: Sequence[str] | None
             reader.problems.append("command line: both run.command and `-- COMMAND` are given. Keep one.")
         layers.append(reader.layer(from_python(command, ANY, COMMAND_LINE), ("run", "command")))
     return layers
-
-
-def _run_dir(run: Tree) -> Leaf:
-    if run["dir"].value is None:
-        return Leaf(f"runs/{run['name'].value}", run["dir"].origin)
-    path = run["dir"].value.removeprefix("file://").removeprefix("local://")
-    return Leaf(os.path.expanduser(path), run["dir"].origin)
-
-
-def _implied_by_profile(cluster: Tree) -> Tree:
-    """The cluster settings that the profile implies. Stored ones are recomputed, as an override may affect them."""
-    implied = [name for name, leaf in cluster.items() if isinstance(leaf, Leaf) and leaf.origin.endswith(" profile")]
-    unset = {name: Leaf(1 if name == "nodes" else None, DEFAULT) for name in implied}
-    cluster = cluster | unset
-    found = hardware.implied_settings(values(cluster), nodes_given=cluster["nodes"].origin != DEFAULT)
-    return unset | {name: Leaf(value, f"{cluster['accelerator'].value} profile") for name, value in found.items()}
-
-
-def _implied_by_model(tree: Tree, layers: list[Tree], secrets: Mapping[str, str], reader: Reader) -> Tree:
-    """The settings that `trainer.model.from` gives. A stored config has them already, and needs no source."""
-    sources = [leaf.value for layer in layers for key, leaf in leaves(layer) if key == "trainer.model.from"]
-    if not sources or sources[-1] is None or tree["run"]["command"].value is not None:
-        return {}
-    # Imported here, because these bring storage with them, and most plans do without.
-    from grug.config.env.clients import client_env
-    from grug.config.model_from import settings_from_model
-
-    env = client_env({**values(tree["env"]), **secrets}, on_node=False)
-    try:
-        return {"trainer": settings_from_model(tree["trainer"], layers, env)}
-    except ConfigError as error:
-        reader.problems += error.problems
-        reader.invalid_sections.add("trainer")
-        return {}
-
-
-def _default_free_axes_as_one(mesh: Tree) -> Tree:
-    """Only one axis can be -1. If the user chose one, an axis that is -1 by default becomes 1."""
-    free = [axis for axis, leaf in mesh.items() if leaf.value == -1]
-    chosen = any(mesh[axis].origin != DEFAULT for axis in free)
-    return {axis: Leaf(1, DEFAULT) for axis in free if chosen and mesh[axis].origin == DEFAULT}
 
 
 def _decode(tree: Tree, reader: Reader) -> tuple[LaunchConfig, tuple[Spelling, ...]]:

@@ -62,7 +62,7 @@ class Resolved:
             "environment": [setting.to_json() for setting in self.environment],
             "warnings": list(self.warnings),
             "schema": {"module": self.schema[0], "qualname": self.schema[1]},
-            **({"choice_modules": list(self.choice_modules)} if self.choice_modules else {}),
+            "choice_modules": list(self.choice_modules),
         }
 
     @classmethod

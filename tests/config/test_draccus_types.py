@@ -1,6 +1,7 @@
 """Whatever draccus decodes is a setting like any other."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -194,7 +195,7 @@ def test_a_diff_shows_a_switch_key_by_key():
         ("{optimizer: {rate: 1}, optimizer.rate: 2}", "duplicate key optimizer.rate"),
         ("{optimizer: {type: sgd}, optimizer.type: adam}", "duplicate key optimizer.type"),
         ("{things: {batch: 1}, things.batch: 2}", "duplicate key things.batch"),
-        ("things: {second: {rate: 1}}", "things.second.type has no default. Use one of: adam, sgd."),
+        ("things: {second: {rate: 1}}", "things.second.type has no default. Use one of: adam, sgd"),
         ("things: {others: [{type: sgd, momentun: 1}]}", "Did you mean things.others.0.momentum?"),
         ("things: {precision: bf61}", "things.precision=bf61 is not a choice. Did you mean bf16?"),
         ("things: {cache: [a]}", "things.cache takes one value"),
@@ -231,6 +232,27 @@ def test_an_object_that_the_workers_could_not_be_given_is_refused(refusal):
     assert '@Optimizer.register_subclass("NAME")' in refusal(Recipe(optimizer=Unregistered()))
     assert "things.activation: a setting cannot" in refusal(Recipe(things=Things(activation=abs)))
     assert "source is a Twin, which would be read back as a Hub" in refusal(Twins(source=Twin("a")))
+
+
+@Optimizer.register_subclass("converting")
+@dataclass(frozen=True)
+class Converting(Optimizer):
+    groups: dict[str, float] | str = field(default_factory=lambda: {"head": 1.0})
+    source: str = "c4"
+    limit: float = 0.0
+    total: float | None = None
+
+    def __post_init__(self):
+        object.__setattr__(self, "source", Hub(self.source))
+        object.__setattr__(self, "limit", self.limit or math.inf)
+        object.__setattr__(self, "total", self.total or self.rate * 2)
+
+
+def test_what_post_init_turns_into_an_object_is_stored_as_it_was_given():
+    resolved = load(None, "optimizer.type=converting", "optimizer.source=pile", "optimizer.groups.body=2")
+    expected = Converting(groups={"head": 1.0, "body": 2.0}, source="pile")
+    assert worker_config(stored(resolved)).optimizer == resumed(resolved).config.optimizer == expected
+    assert [stored(resolved)["config"]["optimizer"][key] for key in ("source", "limit", "total")] == ["pile", 0, 0.2]
 
 
 def test_a_worker_imports_the_module_of_a_choice():

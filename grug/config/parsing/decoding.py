@@ -6,9 +6,9 @@ from typing import Any
 
 from grug.config.parsing import draccus_types
 from grug.config.parsing.draccus_types import TYPE_KEY
-from grug.config.parsing.encoding import Spelling, encode
-from grug.config.parsing.kinds import KeyPath, Kind, as_arguments
-from grug.config.parsing.members import concrete
+from grug.config.parsing.encoding import Spelling, encode, plain
+from grug.config.parsing.kinds import KeyPath, Kind, as_arguments, values_in
+from grug.config.parsing.members import concrete, fits
 from grug.config.parsing.scalars import read_free_form, read_scalar
 from grug.config.units import Duration
 
@@ -49,9 +49,21 @@ def from_plain(data: Any, kind: Kind, spellings: list[Spelling] | None = None, p
     kinds = own.fields
     given = {key: from_plain(data[key], kinds[key], spellings, (*path, key)) for key in data if key in kinds}
     try:
-        return own.cls(**as_arguments(own.cls, given))
+        instance = own.cls(**as_arguments(own.cls, given))
     except Exception as error:  # A user's __post_init__ may raise anything.
         raise Refused(path, own.cls, draccus_types.cause_of(error)) from error
+    for key, value in values_in(instance).items():
+        if spellings is not None and value is not given.get(key, value) and _is_converted(value, kinds[key]):
+            spellings.append(Spelling(own.of_object(instance), value, data[key], key))
+    return instance
+
+
+def _is_converted(value: Any, kind: Kind) -> bool:
+    """Whether __post_init__ has put something in a setting's place that could not be given to the class again."""
+    try:
+        return not fits(plain(value, kind), kind)
+    except ValueError:
+        return True
 
 
 def _key(text: str, mapping: Kind, spellings: list[Spelling] | None) -> Any:

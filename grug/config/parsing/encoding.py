@@ -22,6 +22,8 @@ class Spelling(NamedTuple):
     kind: Kind
     value: Any
     data: Any
+    key: str | None = None
+    """If set, `kind` is a section, whose __post_init__ has made the value of this key from the data."""
 
 
 def plain(value: Any, kind: Kind = ANY, spellings: Sequence[Spelling] = ()) -> Any:
@@ -66,8 +68,9 @@ def _section(instance: Any, kind: Kind, spellings: Sequence[Spelling]) -> dict[s
     for key, child in values_in(instance).items():
         if key in left and is_same(child, defaults_of(section.cls)[key]):
             continue
+        given = [each.data for each in spellings if each.value is child and (each.kind, each.key) == (section, key)]
         try:
-            data[key] = plain(child, kinds[key], spellings)
+            data[key] = given[0] if given else plain(child, kinds[key], spellings)
         except ValueError:
             # Loading has refused any value but the default, which __post_init__ may have replaced.
             if key not in left:

@@ -18,7 +18,7 @@ def concrete(data: Any, kind: Kind) -> Kind:
     if kind.form == "union":
         # grug stores every key of a section, so one with just these keys comes before one that has more.
         members = sorted(kind.members, key=lambda each: each.form == "section" and not _has_all_keys(data, each))
-        if (member := next((each for each in members if _fits(data, each)), None)) is None:
+        if (member := next((each for each in members if fits(data, each)), None)) is None:
             raise ValueError("fits none of its types")
         kind = member
     if kind.form == "registry":
@@ -31,7 +31,7 @@ def _has_all_keys(data: Any, section: Kind) -> bool:
     return isinstance(data, Mapping) and data.keys() >= section.fields.keys()
 
 
-def _fits(data: Any, kind: Kind) -> bool:
+def fits(data: Any, kind: Kind) -> bool:
     if data is None or kind.form == "any":
         return kind.optional
     try:
@@ -42,16 +42,16 @@ def _fits(data: Any, kind: Kind) -> bool:
             stored_as = {Duration: str, ByteSize: int}.get(kind.cls, type(read_scalar(data, kind)))
             return type(data) is stored_as
         if kind.form == "union":
-            return any(_fits(data, member) for member in kind.members)
+            return any(fits(data, member) for member in kind.members)
         if kind.form == "list":
             has_length = isinstance(data, list) and len(kind.members) in (0, len(data))
-            return has_length and all(_fits(child, kind.item_at(index)) for index, child in enumerate(data))
+            return has_length and all(fits(child, kind.item_at(index)) for index, child in enumerate(data))
         if not isinstance(data, Mapping) or kind.form == "unsupported":
             return False
         if kind.form == "mapping":
-            return all(_fits(child, kind.item) for child in data.values())
+            return all(fits(child, kind.item) for child in data.values())
         kinds = concrete(data, kind).fields
         keys = data.keys() - {TYPE_KEY} if kind.form == "registry" else data.keys()
-        return all(key in kinds and _fits(data[key], kinds[key]) for key in keys)
+        return all(key in kinds and fits(data[key], kinds[key]) for key in keys)
     except ValueError:
         return False

@@ -45,7 +45,7 @@ def _merged(reader: Reader, entries: Entries, kind: Kind, path: KeyPath) -> Any:
         reader.level, layer = own_level, None
         for node in (entry.node for entry in entries if entry.level == own_level):
             part = reader.read(node, kind, path)
-            if isinstance(layer, dict) and isinstance(part, dict) and node.origin != COMMAND_LINE:
+            if isinstance(layer, dict) and isinstance(part, dict) and node.origin not in (COMMAND_LINE, DEFAULT):
                 reader.add_keys(layer, part, path, node.origin)
             elif part is not None:
                 layer = merge(layer, part)
