@@ -35,6 +35,7 @@ def test_a_url_includes_its_neighbour():
     ("files", "message"),
     [
         ({"my": "run: !include tiny"}, "my.yaml:1: tiny: no such file. The path after !include is relative"),
+        ({"my": "run: !include a.yaml", "a": "# later"}, "my.yaml:1: a.yaml is empty"),
         ({"my": "run: !include [a]"}, "my.yaml:1: !include takes the path of one file."),
         ({"my": "run: !include a.yaml", "a": "\nstpes: 1"}, "a.yaml:2: unknown key run.stpes"),
         ({"my": "run: !include a.yaml", "a": "x: !include my.yaml"}, "circle: my.yaml -> a.yaml -> my.yaml"),

@@ -53,7 +53,11 @@ class _Files:
             raise ConfigError(f"{error_prefix}!include is nested more than {MAX_DEPTH} levels deep, the limit.")
 
         def include(path: str, origin: str) -> Subtree:
-            return self.parse(_beside(path, file, f"{origin}: "), f"{origin}: ", (*including, file))
+            other = _beside(path, file, f"{origin}: ")
+            included = self.parse(other, f"{origin}: ", (*including, file))
+            if included.node.is_null:
+                raise ConfigError(f"{origin}: {other.name} is empty. Give it settings, or remove the !include.")
+            return included
 
         if file.identity not in self._parsed:
             text = decode_text(_read(file, error_prefix, may_be_preset=not including), file.name)
