@@ -86,11 +86,14 @@ def steps_text(steps: Collection[int], most: int = 8) -> str:
     return _numbers_text("step", steps, most)
 
 
-def _numbers_text(noun: str, numbers: Collection[int], most: int) -> str:
+def spans_text(numbers: Collection[int], most: int) -> str:
+    """Such as `0-3, 7, ...`, with at most `most` ranges."""
     spans = span_texts(numbers)
-    if len(spans) > most:
-        spans = [*spans[:most], "..."]
-    return f"{noun}{'s' if len(numbers) > 1 else ''} {', '.join(spans)}"
+    return ", ".join([*spans[:most], "..."] if len(spans) > most else spans)
+
+
+def _numbers_text(noun: str, numbers: Collection[int], most: int) -> str:
+    return f"{noun}{'s' if len(numbers) > 1 else ''} {spans_text(numbers, most)}"
 
 
 def hosts_text(hosts: Sequence[str], most: int = 6) -> str:

@@ -20,6 +20,7 @@ from grug.config.schema import alerts_of, workers_of
 from grug.config.tree import DEFAULT
 from grug.config.units import size
 from grug.errors import EXIT_FINISHED, ConfigError
+from grug.planning.diff import written_config
 from grug.planning.oversights import oversights
 from grug.planning.pinned import pinned_warning
 from grug.planning.plan import Plan, WorkerPlan, materialize, plan, planned_parts
@@ -95,7 +96,7 @@ def render(planned: Plan) -> str:
     else:
         lines += [f"Command of rank {w.seat.rank}: {_command(w)}" for w in (first, last)]
 
-    shown = config_values(mask_passwords(resolved.written_config()), "")
+    shown = config_values(written_config(resolved, type(config)), "")
     hidden = ["env.", "run.command", *(f"workers.{name}." for name in workers_of(config))]
     if config.run.command:
         hidden.append("trainer.")

@@ -10,7 +10,6 @@ from grug.config.hardware import mesh_sizes
 from grug.config.parsing.decoding import Refused, from_plain
 from grug.config.parsing.encoding import Spelling, plain
 from grug.config.parsing.kinds import Kind
-from grug.config.parsing.written import in_units
 from grug.config.schema import LaunchConfig
 from grug.config.serialization import is_users_own_alerts, split_settings
 from grug.config.tree import merge
@@ -49,10 +48,6 @@ class Resolved:
         if is_users_own_alerts(extra.get("alerts")):
             del ours["alerts"]
         return merge(ours, extra)
-
-    def written_config(self) -> dict[str, Any]:
-        """As `plain_config`, with sizes and durations as people write them."""
-        return dict(in_units(self.plain_config(), Kind("section", type(self.config))))
 
     def to_json(self) -> dict[str, Any]:
         """Everything but the values of secret variables. A URL keeps its password, since the workers need it."""

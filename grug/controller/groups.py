@@ -6,7 +6,6 @@ from grug.config.groups.checks import disagreement, disputes
 from grug.config.groups.selection import selectors
 from grug.controller.failures import Failure
 from grug.controller.state import State
-from grug.protocol import NodeInfo
 from grug.text import count, hosts_text
 
 
@@ -33,12 +32,3 @@ def assign(state: State) -> None:
     for name in sorted(empty - state.empty_groups):
         state.warn(f"workers.{name} selects no worker: this attempt has {count(len(ranks), 'rank')}, on {hosts}.")
     state.empty_groups = empty
-
-
-def of_spare(state: State, node: NodeInfo) -> tuple[str, ...]:
-    """Those that a spare's workers will be in, whichever ranks they get."""
-    return tuple(
-        name
-        for name, each in selectors(state.config).items()
-        if each.ranks is None and each.nodes is None and each.has_host(node.host, node.address)
-    )

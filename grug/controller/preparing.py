@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import cast
 
+from grug.config.groups.selection import host_groups, selectors
 from grug.config.sizes import resized
-from grug.controller import groups
 from grug.controller.pool import HeldNode
 from grug.controller.state import Kind, State
 from grug.controller.topology import Rank, assign_ranks
@@ -23,8 +23,9 @@ def prepare_spare(state: State, held: HeldNode) -> None:
     attempt, cluster, spec = state.attempt, state.config.cluster, _worker_spec(state)
     assert attempt.port is not None
     standby = attempt.kind is Kind.WORKER and not attempt.standbys.refused
+    groups = host_groups(selectors(state.config), held.node.host, held.node.address)
     for own, last in zip(assign_ranks(cluster, [held.node]), attempt.ranks[-cluster.ranks_per_node :], strict=True):
-        guess = replace(own, rank=last.rank, node_rank=last.node_rank, groups=groups.of_spare(state, held.node))
+        guess = replace(own, rank=last.rank, node_rank=last.node_rank, groups=groups)
         request = _prepare(state, spec, guess, attempt.port)
         address = spare_address(held.number, own.local_rank, cluster.ranks_per_node)
         state.send(replace(request, standby=standby, spare=True), address)

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from grug.backends.ray.versions import is_too_old, too_old, untested
-from grug.config.groups.selection import selectors
+from grug.config.groups.selection import host_groups, selectors
 from grug.config.resolved import Resolved
 from grug.config.schema import LaunchConfig
 from grug.config.units import size
@@ -75,7 +75,7 @@ def first_worker(resolved: Resolved, gpus: str | None = None, groups: tuple[str,
 def check_allocator(resolved: Resolved, address: str = "") -> Finding:
     """Also that of each group of workers that a start or a restart could put on this node."""
     here = {name: each for name, each in selectors(resolved.config).items() if each.has_host(platform.node(), address)}
-    always = tuple(name for name, each in here.items() if each.ranks is None and each.nodes is None)
+    always = host_groups(here, platform.node(), address)
     lines: list[str] = []
     for groups in [always, *((*always, name) for name in here if name not in always)]:
         label = f"{', '.join(f'workers.{name}' for name in groups)}: " if groups else ""

@@ -46,14 +46,19 @@ def changes(before: Resolved, after: Resolved) -> list[Change]:
 def written_changes(before: Resolved, after: Resolved) -> list[Change]:
     """As `changes`, with sizes and durations as people write them."""
     # A stored config comes without the user's class, which the other side may have.
-    root = Kind("section", max(type(before.config), type(after.config), key=lambda cls: len(cls.__mro__)))
-    old, new = (dict(flatten(in_units(mask_passwords(each.plain_config()), root))) for each in (before, after))
+    schema = max(type(before.config), type(after.config), key=lambda cls: len(cls.__mro__))
+    old, new = (dict(flatten(written_config(each, schema))) for each in (before, after))
     return [
         each
         if each.key.startswith("env.")
         else replace(each, before=old.get(each.key, each.before), after=new.get(each.key, each.after))
         for each in changes(before, after)
     ]
+
+
+def written_config(resolved: Resolved, schema: type) -> dict[str, Any]:
+    """The config for a person to read: with passwords masked, and with units where `schema` has them."""
+    return dict(in_units(mask_passwords(resolved.plain_config()), Kind("section", schema)))
 
 
 def _values_and_origins(resolved: Resolved) -> dict[str, Given]:

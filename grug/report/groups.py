@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from grug.config.units import size
 from grug.report.history import Row
-from grug.text import columns, duration, span_texts
+from grug.text import columns, duration, spans_text
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "own_step_seconds": ("own time in a step", duration),
@@ -43,10 +43,8 @@ def group_table(groups: list[Row]) -> list[list[str]]:
     """With its headings as the first row."""
     rows = [["group", "ranks", *(label for label, _ in _FIGURES.values())]]
     for group in groups:
-        spans = span_texts(group["ranks"])
-        ranks = ", ".join([*spans[:_SPANS_SHOWN], *(["..."] if spans[_SPANS_SHOWN:] else [])])
         figures = ("unknown" if group[key] is None else text(group[key]) for key, (_, text) in _FIGURES.items())
-        rows.append([group["name"] or "(the others)", ranks, *figures])
+        rows.append([group["name"] or "(the others)", spans_text(group["ranks"], _SPANS_SHOWN), *figures])
     return rows
 
 

@@ -1,11 +1,11 @@
 """Gathers what the config, the shell and the command line say about the environment."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from grug.config.env import malloc_conf, variables
-from grug.config.env.layers import EnvSetting, Layer, is_banned, is_captured, merge_settings, text_of
+from grug.config.env.layers import EnvSetting, Layer, Part, is_banned, is_captured, merge_settings, text_of
 from grug.config.env.placeholders import EXPORTED
 from grug.config.env.secrets import MASK, looks_secret
 from grug.config.tree import NOT_UNICODE, SHELL, Leaf, Tree, is_unicode
@@ -82,6 +82,16 @@ class MergedEnv:
     """`env`, `env_from_shell` and `allocator`, as the resolved config shows them."""
 
 
+def split_policy(parts: Sequence[Part]) -> tuple[Tree, tuple[Part, ...]]:
+    """Of MALLOC_CONF, the options that are `allocator` settings, as those, and the other options."""
+    allocator = {
+        field: Leaf(value, part.origin)
+        for part in parts
+        for field, value in malloc_conf.policy_values([(part.key, part.value or "")]).items()
+    }
+    return allocator, tuple(part for part in parts if part.key not in malloc_conf.POLICY)
+
+
 def merge_env(settings: list[EnvSetting], from_shell: Leaf, *, jemalloc: bool, problems: list[str]) -> MergedEnv:
     """Merges the layers, sets secrets aside, and reads the allocator policy back from MALLOC_CONF."""
     env: Tree = {}
@@ -92,10 +102,7 @@ def merge_env(settings: list[EnvSetting], from_shell: Leaf, *, jemalloc: bool, p
     last = {setting.name: setting for setting in general if not setting.policy}
     for name, parts in merged.items():
         if name == "MALLOC_CONF" and jemalloc:
-            for part in parts:
-                for field, value in malloc_conf.policy_values([(part.key, part.value or "")]).items():
-                    allocator[field] = Leaf(value, part.origin)
-            parts = tuple(part for part in parts if part.key not in malloc_conf.POLICY)
+            allocator, parts = split_policy(parts)
             if not parts:
                 if name in last and last[name].value is None:
                     env[name] = Leaf(None, last[name].origin)

@@ -49,6 +49,15 @@ def planned_groups(by_name: Mapping[str, Selector], rank: int, node: int) -> tup
     return tuple(name for name, each in by_name.items() if each.hosts is None and each.has_place(rank, node))
 
 
+def host_groups(by_name: Mapping[str, Selector], host: str, address: str) -> tuple[str, ...]:
+    """Those that a host's workers are in, whichever ranks they get."""
+    return tuple(
+        name
+        for name, each in by_name.items()
+        if each.ranks is None and each.nodes is None and each.has_host(host, address)
+    )
+
+
 def spans_in(value: Any) -> tuple[range, ...] | None:
     """Raises a ValueError whose message follows the key."""
     if value is None:

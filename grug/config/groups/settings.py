@@ -98,16 +98,14 @@ def _own_values(name: str, group: Tree, merged: Mapping[str, tuple[Part, ...]]) 
     env: Tree = {}
     allocator = dict.fromkeys(group["allocator"], Leaf(None, DEFAULT))
     for variable, parts in merged.items():
-        own = [part for part in parts if part.group == name]
+        own = tuple(part for part in parts if part.group == name)
         if own and not is_variable(variable):
             key = variable.removeprefix(_PREFIX)
             allocator[key] = Leaf(_value(key, own[0].value), own[0].origin)
             continue
         if variable == "MALLOC_CONF":
-            for part in own:
-                for key, value in malloc_conf.policy_values([(part.key, part.value or "")]).items():
-                    allocator[key] = Leaf(value, part.origin)
-            own = [part for part in own if part.key not in malloc_conf.POLICY]
+            policy, own = env_settings.split_policy(own)
+            allocator |= policy
         if own:
             env[variable] = Leaf(text_of(variable, own), own[-1].origin)
     return {"env": env, "allocator": allocator}

@@ -64,16 +64,14 @@ def _section(instance: Any, kind: Kind, spellings: Sequence[Spelling]) -> dict[s
     section, data = kind.of_object(instance), {}
     if kind.form == "registry":
         data[draccus_types.TYPE_KEY] = draccus_types.choice_name(kind.cls, section.cls)
-    kinds, left = section.fields, left_to_class(section)
-    for key, child in values_in(instance).items():
-        if key in left and is_same(child, defaults_of(section.cls)[key]):
-            continue
+    kinds = section.fields
+    for key, child in storable_values(instance, section).items():
         given = [each.data for each in spellings if each.value is child and (each.kind, each.key) == (section, key)]
         try:
             data[key] = given[0] if given else plain(child, kinds[key], spellings)
         except ValueError:
             # Loading has refused any value but the default, which __post_init__ may have replaced.
-            if key not in left:
+            if key not in left_to_class(section):
                 raise
     return data
 
@@ -115,6 +113,16 @@ def _has_data(default: Any, kind: Kind) -> bool:
 
 def storable_defaults(section: Kind) -> dict[str, Any]:
     return {key: default for key, default in defaults_of(section.cls).items() if key not in left_to_class(section)}
+
+
+def storable_values(instance: Any, section: Kind) -> dict[str, Any]:
+    """Without the defaults that are left to the class."""
+    left = left_to_class(section)
+    return {
+        key: value
+        for key, value in values_in(instance).items()
+        if key not in left or not is_same(value, defaults_of(section.cls)[key])
+    }
 
 
 def is_same(value: Any, default: Any) -> bool:

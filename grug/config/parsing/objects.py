@@ -7,7 +7,7 @@ from typing import Any
 
 from grug.config.parsing import draccus_types
 from grug.config.parsing.document import MAX_DEPTH, Node
-from grug.config.parsing.encoding import encode, is_same, key_text, left_to_class
+from grug.config.parsing.encoding import encode, is_same, key_text, storable_values
 from grug.config.parsing.kinds import ANY, Kind, defaults_of, is_instance, is_section, values_in
 from grug.config.tree import DEFAULT
 from grug.errors import ConfigError
@@ -78,9 +78,7 @@ def _section(instance: Any, kind: Kind, origin: str, default: Any, depth: int, *
     if kind.form == "registry":
         name = draccus_types.choice_name(kind.cls, section.cls)
         children[draccus_types.TYPE_KEY] = Node(name, DEFAULT if type(default) is type(instance) else origin)
-    for key, child in values_in(instance).items():
-        if key in left_to_class(section) and is_same(child, defaults_of(section.cls)[key]):
-            continue
+    for key, child in storable_values(instance, section).items():
         is_unset = key in defaults and is_same(child, defaults[key])
         if whole or not is_unset:
             place = DEFAULT if is_unset else origin

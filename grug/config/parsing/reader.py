@@ -62,6 +62,9 @@ class Reader:
         shown = "" if isinstance(node.value, dict | list) else f"={_shown(node.value)}"
         return self.refuse(node.origin, path, f"{key}{shown} {reason}")
 
+    def refuse_several(self, node: Node, path: KeyPath) -> None:
+        self.refuse(node.origin, path, f"{'.'.join(path)} takes one value. Quote text that starts with {{ or [")
+
     def layer(self, node: Node, key: Sequence[str] = ()) -> Tree:
         """The settings of a whole document, or of one override."""
         return self._read_at_key(node, self.root, (), tuple(key)) or {}
@@ -125,7 +128,7 @@ class Reader:
         if kind.form in ("section", "mapping"):
             return self.refuse(node.origin, path, f"{key} holds keys, not one value. Set {key}.KEY")
         if isinstance(node.value, dict | list):
-            return self.refuse(node.origin, path, f"{key} takes one value. Quote text that starts with {{ or [")
+            return self.refuse_several(node, path)
         try:
             if kind.form == "any":
                 return Leaf(read_free_form(node.value, unquoted=node.unquoted), node.origin)
@@ -199,7 +202,8 @@ class Reader:
 
 def _key_of(name: str, section: Kind) -> str:
     """A dash may stand for an underscore, and draccus writes a field's name where grug writes its key."""
-    name = name.replace("-", "_")
+    if (name := name.replace("-", "_")) in section.fields:
+        return name
     return next((key for key, field in declared(section.cls).items() if field.name == name), name)
 
 

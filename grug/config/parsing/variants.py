@@ -247,9 +247,7 @@ def _switch_member(reader: Reader, entries: Entries, members: list[Kind], path: 
 def _decoded(reader: Reader, entries: Entries, kind: Kind, path: KeyPath) -> Any:
     node, problems = entries[-1].node, len(reader.problems)
     if isinstance(node.value, dict | list) and not kind.takes_keys:
-        return reader.refuse(
-            node.origin, path, f"{'.'.join(path)} takes one value. Quote text that starts with {{ or ["
-        )
+        return reader.refuse_several(node, path)
     try:
         if not isinstance(node.value, dict | list):
             return Leaf(decodable(node.value, kind, unquoted=node.unquoted), node.origin)
