@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
+from typing import Literal
 
 from grug.config.schema import LaunchConfig
 from grug.config.sections.trainer import EXPERT_AXIS, ModelConfig
@@ -15,6 +16,11 @@ SMALLEST_SHARE_BYTES = 4 << 20
 # Small embeddings and logits make the first prediction near uniform.
 EMBEDDING_STD = 0.02
 ITEM_BYTES = {"float32": 4, "bfloat16": 2}
+KERNEL_TILE = 128
+# The most queries for which cuDNN gets a mask at once.
+MASKED_QUERIES = 4096
+
+Kernel = Literal["plain", "cudnn", "splash"]
 
 
 @dataclass(frozen=True)
@@ -135,6 +141,32 @@ def parameter_counts(model: ModelConfig) -> tuple[int, int]:
     return total, total - routed + routed // model.experts * model.top_k
 
 
+def flops_per_token(model: ModelConfig, sequence: int) -> int:
+    """Of the forward and backward pass, counted as in the PaLM paper: no recomputation, and attention not halved."""
+    multiplied = parameter_counts(model)[1] - model.vocab * model.hidden
+    return 6 * multiplied + 12 * model.layers * model.heads * model.head_dim * sequence
+
+
+def attention_kernel(config: LaunchConfig) -> tuple[Kernel, str | None]:
+    """The kernel for the config's accelerator and, if the shapes rule out its fused one, what that needs."""
+    model, platform = config.trainer.model, config.cluster.profile.platform
+    if platform == "cpu" or model.attention == "plain":
+        return "plain", None
+    if config.trainer.data.sequence % KERNEL_TILE:
+        return "plain", f"a sequence that is a multiple of {KERNEL_TILE}"
+    if platform == "tpu":
+        return (
+            ("plain", f"a head_dim that is a multiple of {KERNEL_TILE}")
+            if model.head_dim % KERNEL_TILE
+            else ("splash", None)
+        )
+    if compute_dtype_name(config) != "bfloat16":
+        return "plain", "bfloat16"
+    if model.head_dim % 8 or model.head_dim > 128:
+        return "plain", "a head_dim that is a multiple of 8, up to 128"
+    return "cudnn", None
+
+
 def compute_dtype_name(config: LaunchConfig) -> str:
     """It follows the config and not this machine, so that a laptop compiles the step that the cluster runs."""
     name = config.trainer.model.compute_dtype
@@ -148,7 +180,7 @@ def state_bytes(config: LaunchConfig, mesh: Mapping[str, int]) -> StateBytes:
     model, data = config.trainer.model, config.trainer.data
     described = weights(model).values()
     own = 4 * sum(weight.shard_size(mesh) for weight in described)
-    tokens = data.rows_per_device(math.prod(mesh.values())) * data.sequence
+    tokens = data.rows_at_once(math.prod(mesh.values())) * data.sequence
 
     def in_snapshot(weight: Weight) -> int:
         if (shard := 4 * weight.shard_size(mesh)) > SMALLEST_SHARE_BYTES:

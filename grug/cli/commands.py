@@ -128,7 +128,9 @@ _COMMANDS = (
         overrides=Overrides.ANY,
         flags=(
             Flag("--json", "print the whole config, its origins and every worker as one JSON document"),
-            Flag("--fit", "exit 2 unless a step fits in device memory: compiled for absent TPUs, estimated for GPUs"),
+            Flag(
+                "--fit", "exit 2 unless a step fits in device memory: by the compiler for absent devices, or estimated"
+            ),
             Flag(
                 "--diff",
                 "show only what differs from OTHER, a config or a run directory; the overrides are not applied to it",

@@ -41,6 +41,8 @@ class Profile:
     """The largest shape that Ray can place. None for a TPU that the user describes, which may have any."""
     ragged_chips: float = math.inf
     """The largest slice for which XLA compiles `ragged_all_to_all`. 0 where it has no kernel."""
+    peak_flops: float | None = None
+    """Of one device, in dense bfloat16, as its maker states it."""
 
 
 _CPU = (
@@ -80,12 +82,14 @@ def _tpu_with_vmem(kib: int) -> tuple[Entry, ...]:
 
 PROFILES = {
     "cpu": Profile("cpu", _CPU, ragged_chips=0),
-    "a100": Profile("gpu", _GPU, 8, 80 * GiB),
-    "h100": Profile("gpu", _GPU, 8, 81_559 * MiB),
-    "h200": Profile("gpu", _GPU, 8, 143_771 * MiB),
-    "b200": Profile("gpu", _GPU, 8, 183_359 * MiB),
-    "gb200": Profile("gpu", _GB200, 4, 189_471 * MiB, 890 * GB, nvlink_nodes=18),
-    "v4": Profile("tpu", _TPU, 4, 32 * GiB, ray_name="v4", topology_axes=3, largest_slice=(12, 12, 16)),
+    "a100": Profile("gpu", _GPU, 8, 80 * GiB, peak_flops=312e12),
+    "h100": Profile("gpu", _GPU, 8, 81_559 * MiB, peak_flops=989e12),
+    "h200": Profile("gpu", _GPU, 8, 143_771 * MiB, peak_flops=989e12),
+    "b200": Profile("gpu", _GPU, 8, 183_359 * MiB, peak_flops=2250e12),
+    "gb200": Profile("gpu", _GB200, 4, 189_471 * MiB, 890 * GB, nvlink_nodes=18, peak_flops=2500e12),
+    "v4": Profile(
+        "tpu", _TPU, 4, 32 * GiB, ray_name="v4", topology_axes=3, largest_slice=(12, 12, 16), peak_flops=275e12
+    ),
     "v5e": Profile(
         "tpu",
         _tpu_with_vmem(50_000),
@@ -96,6 +100,7 @@ PROFILES = {
         topology_axes=2,
         largest_slice=(16, 16),
         ragged_chips=16,
+        peak_flops=197e12,
     ),
     "v5p": Profile(
         "tpu",
@@ -106,9 +111,18 @@ PROFILES = {
         ray_name="v5p",
         topology_axes=3,
         largest_slice=(16, 16, 24),
+        peak_flops=459e12,
     ),
     "v6e": Profile(
-        "tpu", _tpu_with_vmem(98_304), 4, 32 * GiB, 720 * GB, ray_name="v6e", topology_axes=2, largest_slice=(16, 16)
+        "tpu",
+        _tpu_with_vmem(98_304),
+        4,
+        32 * GiB,
+        720 * GB,
+        ray_name="v6e",
+        topology_axes=2,
+        largest_slice=(16, 16),
+        peak_flops=918e12,
     ),
 }
 
@@ -117,8 +131,8 @@ def profile_of(accelerator: str, described: Mapping[str, Any]) -> Profile | None
     """`described` has the settings of `cluster.accelerator_profile`. None if they leave the accelerator unknown."""
     profile = PROFILES.get(described.get("like") or accelerator)
     if profile is not None and accelerator not in PROFILES:
-        # The other's nodes and slices say nothing about this one's.
+        # The other's nodes, slices and speed say nothing about this one's.
         ray_name = profile.ray_name and accelerator
-        profile = replace(profile, host_memory=None, ray_name=ray_name, largest_slice=None)
+        profile = replace(profile, host_memory=None, ray_name=ray_name, largest_slice=None, peak_flops=None)
     given = {name: value for name, value in described.items() if name != "like" and value is not None}
     return replace(profile, **given) if profile is not None and given else profile

@@ -19,12 +19,13 @@ def _padding_warnings(resolved: Resolved) -> Iterator[Problem]:
     data, devices = resolved.config.trainer.data, resolved.config.cluster.devices
     if resolved.config.run.command is not None or not (padding := data.padding_rows(devices)):
         return
-    padded = data.batch + padding
+    padded, unit = data.batch + padding, devices * data.microbatches
+    parts = f" and {data.microbatches} microbatches" if data.microbatches > 1 else ""
     yield (
         "trainer.data.batch",
-        f"trainer.data.batch={data.batch} does not divide among {devices} devices, so it is padded to {padded} with "
-        f"masked rows, which waste {100 * padding / padded:.3g}% of each step. "
-        f"Use a multiple of {devices}, such as {either([rows for rows in (padded - devices, padded) if rows])}.",
+        f"trainer.data.batch={data.batch} does not divide among {devices} devices{parts}, so it is padded to {padded} "
+        f"with masked rows, which waste {100 * padding / padded:.3g}% of each step. "
+        f"Use a multiple of {unit}, such as {either([rows for rows in (padded - unit, padded) if rows])}.",
     )
 
 

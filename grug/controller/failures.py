@@ -174,7 +174,11 @@ def _remedies(memory: str, failure: Failure, config: LaunchConfig) -> list[str]:
         if memory == "ray":
             remedies.append("a higher RAY_memory_usage_threshold on the nodes")
     elif config.run.command is None:
-        remedies = ["lower trainer.data.batch or trainer.data.sequence", "more devices"]
+        remedies = [
+            "more trainer.data.microbatches",
+            "lower trainer.data.batch or trainer.data.sequence",
+            "more devices",
+        ]
         if not config.trainer.model.remat:
             remedies.append("trainer.model.remat=true")
     else:

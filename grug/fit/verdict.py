@@ -1,4 +1,4 @@
-"""Device memory against its limit: compiled for TPUs, and estimated for GPUs."""
+"""Device memory against its limit: from the device's compiler where that can show it, and otherwise estimated."""
 
 import math
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from grug.config.sizes import resized
 from grug.config.units import size
 from grug.errors import ConfigError
 from grug.fit.estimate import Item, estimate
+from grug.fit.gpu import NotCompiled, compiled_bytes
 from grug.fit.tpu import compile_step
 from grug.planning.plan import Plan
 
@@ -86,11 +87,16 @@ def check_fit(planned: Plan, nodes: int | None = None) -> Fit:
         basis = f"The TPU compiler's figures for {slices}{cluster.accelerator} {cluster.topology}."
         return Fit("compiled", step.device_bytes, step.device_limit_bytes, basis, items, step.refusal)
     fraction, reason = _pool_fraction(planned.workers[0].env)
-    basis = (
-        "Worked out from shapes; no compiler has seen it. "
-        f"The limit is {fraction:.0%} of the {cluster.accelerator}'s {size(profile.device_memory)} ({reason})."
+    limit = math.ceil(profile.device_memory * fraction)
+    of_limit = f"The limit is {fraction:.0%} of the {cluster.accelerator}'s {size(profile.device_memory)} ({reason})."
+    try:
+        needed = compiled_bytes(resolved, planned.workers[0].env)
+    except NotCompiled as cause:
+        basis = f"Worked out from shapes ({cause}). {of_limit}"
+        return Fit("estimate", sum(item.bytes for item in items), limit, basis, items)
+    return Fit(
+        "compiled", needed, limit, f"The CUDA compiler's figure, less its libraries' workspaces. {of_limit}", items
     )
-    return Fit("estimate", sum(item.bytes for item in items), math.ceil(profile.device_memory * fraction), basis, items)
 
 
 def _pool_fraction(env: Mapping[str, str]) -> tuple[float, str]:

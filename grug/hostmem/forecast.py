@@ -158,8 +158,8 @@ def _cpu_scratch(config: LaunchConfig, state: shapes.StateBytes) -> int:
     per_token = in_a_layer * (1.5 if model.remat else model.layers) + 2 * model.vocab
     # The peak grows by two to three float32 copies of each, whatever the batch.
     embeddings = int(2.5 * 2 * 4 * model.vocab * model.hidden)
-    tokens = data.rows_per_device(config.cluster.devices) * data.sequence
-    return 2 * state.weights + embeddings + int(4 * per_token * tokens)
+    tokens = data.rows_at_once(config.cluster.devices) * data.sequence
+    return (2 + (data.microbatches > 1)) * state.weights + embeddings + int(4 * per_token * tokens)
 
 
 def _allocators(config: LaunchConfig) -> Iterator[AllocatorConfig]:

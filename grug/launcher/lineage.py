@@ -23,6 +23,10 @@ _FREE_TO_CHANGE = frozenset(
         "compute_dtype",
         "remat",
         "dropless_dispatch",
+        "z_loss",
+        "router_z_loss",
+        "attention",
+        "attend_across_documents",
     )
 )
 

@@ -1,6 +1,7 @@
 """Small pieces that attention, the experts and the loss share."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ from jax import Array
 
 Weights = tuple[Array, Array, Array]
 """The gate, up and down matrices of a device's own experts, each with a leading experts axis."""
+
+Result = TypeVar("Result")
 
 # 1 GiB of float32.
 MAX_SCRATCH_ELEMENTS = 2**28
@@ -42,7 +45,7 @@ def _gated_backward(kept: tuple[Array, Array], grad: Array) -> tuple[Array, Arra
 gated.defvjp(_gated_forward, _gated_backward)
 
 
-def map_rows(function: Callable[..., Array], *arrays: Array, scratch_per_row: int) -> Array:
+def map_rows(function: Callable[..., Result], *arrays: Array, scratch_per_row: int) -> Result:
     """Applies `function` along the leading axis: at once when its scratch is small, and otherwise a piece at a time.
 
     Attention scores and logits are a step's largest arrays, so the backward pass recomputes each piece.

@@ -17,6 +17,7 @@ class RoutingSums(NamedTuple):
     counts: Array
     probability: Array
     dropped: Array
+    z: Array | None
 
 
 def mixture(model: ModelConfig, layer: Params, bias: Array, x: Array, mask: Array) -> tuple[Array, RoutingSums]:
@@ -36,4 +37,4 @@ def mixture(model: ModelConfig, layer: Params, bias: Array, x: Array, mask: Arra
         y = y @ layer["latent_out"]
     if model.shared_experts:
         y += swiglu(x, layer["shared_gate"], layer["shared_up"], layer["shared_down"])
-    return y, RoutingSums(routes.counts, routes.probability, dropped)
+    return y, RoutingSums(routes.counts, routes.probability, dropped, routes.z)

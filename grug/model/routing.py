@@ -20,12 +20,15 @@ class Routes(NamedTuple):
     """[experts]: how many tokens chose each."""
     probability: Array
     """[experts]: the router's probability for each, summed over tokens."""
+    z: Array | None = None
+    """The squared log-sum-exp of the router's logits, summed over tokens, if the model has a loss on it."""
 
 
 def route(model: ModelConfig, x: Array, router: Array, bias: Array, mask: Array) -> Routes:
     """Routes [tokens, hidden]. The bias changes which experts are chosen, and not their weights."""
     # Rounding flips near ties between experts, so the router always works in full float32.
-    probabilities = jax.nn.softmax(jnp.matmul(x.astype(jnp.float32), router, precision="highest"))
+    logits = jnp.matmul(x.astype(jnp.float32), router, precision="highest")
+    probabilities = jax.nn.softmax(logits)
     _, experts = jax.lax.top_k(jax.lax.stop_gradient(probabilities + bias), model.top_k)
     experts = jnp.where(mask[:, None], experts, model.experts)
     chosen = experts[:, :, None] == jnp.arange(model.experts)
@@ -37,6 +40,7 @@ def route(model: ModelConfig, x: Array, router: Array, bias: Array, mask: Array)
         weights=weights,
         counts=jnp.sum(chosen, axis=(0, 1)),
         probability=jnp.sum(jnp.where(mask[:, None], probabilities, 0), axis=0),
+        z=jnp.sum(jax.nn.logsumexp(logits, axis=-1) ** 2, where=mask) if model.router_z_loss else None,
     )
 
 

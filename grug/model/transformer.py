@@ -7,7 +7,7 @@ gathers a layer's weights when it reaches that layer, and trades tokens with the
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,13 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from grug.config.sections.trainer import ModelConfig
-from grug.model.attention import attention, rotary_tables
+from grug.model.attention import Positions, attention, positions_of
 from grug.model.blocks import map_rows, rms_norm
 from grug.model.moe import RoutingSums, mixture
 from grug.model.parameters import Params, as_local, gather, on_device_as, param_specs
 from grug.model.routing import imbalance
 from grug.offload.memory import HOST
-from grug.shapes import weights, wide_axes
+from grug.shapes import Kernel, weights, wide_axes
 
 # These stay in float32. Rounding would change the router's choices, and the embedding's gradient for a common token is
 # a sum of many small terms.
@@ -51,6 +51,17 @@ class Routing(NamedTuple):
     imbalance: Array
     dropped: Array
     """The share of choices, over all layers, that did not reach their expert."""
+    z: Array | None
+    """The mean squared log-sum-exp of the routers' logits, if the model has a loss on it."""
+
+
+class Loss(NamedTuple):
+    """Means over the real tokens of a batch."""
+
+    cross_entropy: Array
+    """In nats."""
+    z: Array | None
+    """The squared log-sum-exp of the logits, if the model has a loss on it."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,9 @@ class Transformer:
     mesh: Mesh | AbstractMesh
     dtype: DTypeLike = jnp.float32
     offload_activations: bool = False
+    kernel: Kernel = "plain"
+    end_token: int | None = None
+    """If there is one, attention stops at it."""
 
     @property
     def batch_spec(self) -> PartitionSpec:
@@ -76,16 +90,16 @@ class Transformer:
 
     def loss(
         self, params: Params, router_bias: Array, batch: Batch, stand_ins: Params | None = None
-    ) -> tuple[Array, Routing]:
-        """The mean cross-entropy of the real tokens, in nats.
+    ) -> tuple[Loss, Routing]:
+        """How well the model predicts the batch's targets.
 
         JAX puts a gradient in the same memory as its variable. To keep the gradients of offloaded weights on the
         device, differentiate with respect to `stand_ins`: device arrays of the same shapes, whose values are not read.
         """
-        losses, routing = self._run(
-            params, stand_ins or {}, router_bias, batch.tokens, batch.mask, _cross_entropy, batch.targets
-        )
-        return jnp.sum(jnp.where(batch.mask, losses, 0)) / jnp.maximum(jnp.sum(batch.mask), 1), routing
+        head = partial(_token_losses, with_z=bool(self.config.z_loss))
+        losses, routing = self._run(params, stand_ins or {}, router_bias, batch.tokens, batch.mask, head, batch.targets)
+        tokens = jnp.maximum(jnp.sum(batch.mask), 1)
+        return jax.tree.map(lambda each: jnp.sum(jnp.where(batch.mask, each, 0)) / tokens, losses), routing
 
     def _run(
         self,
@@ -94,12 +108,12 @@ class Transformer:
         router_bias: Array,
         tokens: Array,
         mask: Array,
-        head: Callable[..., Array],
+        head: Callable[..., Any],
         *rest: Array,
-    ) -> tuple[Array, Routing]:
+    ) -> tuple[Any, Routing]:
         described, specs = weights(self.config), param_specs(self.config, self.mesh.shape)
 
-        def on_device(params: Params, stand_ins: Params, bias: Array, rows: tuple[Array, ...]) -> tuple[Array, Routing]:
+        def on_device(params: Params, stand_ins: Params, bias: Array, rows: tuple[Array, ...]) -> tuple[Any, Routing]:
             tokens, mask, *rest = rows
             local = {
                 name: jax.tree.map(
@@ -110,7 +124,8 @@ class Transformer:
             stacked = {name: pair for name, pair in local.items() if described[name].layers is not None}
             unstacked = self._gather_weights({name: pair for name, pair in local.items() if name not in stacked})
 
-            x, sums = self._layers(stacked, bias, unstacked["embedding"][tokens].astype(self.dtype), mask)
+            positions = positions_of(self.config, tokens, mask, self.end_token)
+            x, sums = self._layers(stacked, bias, unstacked["embedding"][tokens].astype(self.dtype), positions)
             x = rms_norm(x, unstacked["final_norm"], self.config.norm_epsilon)
             return head(x, unstacked["unembedding"], *rest), self._summarize(sums)
 
@@ -119,19 +134,22 @@ class Transformer:
             mesh=self.mesh,
             in_specs=(specs, {name: specs[name] for name in stand_ins}, PartitionSpec(), self.batch_spec),
             out_specs=(self.batch_spec, PartitionSpec()),
+            # Splash does not say over which axes its results vary.
+            check_vma=self.kernel != "splash",
         )(params, stand_ins, router_bias, (tokens, mask, *rest))
 
-    def _layers(self, stacked: Shards, router_bias: Array, x: Array, mask: Array) -> tuple[Array, RoutingSums]:
+    def _layers(self, stacked: Shards, router_bias: Array, x: Array, positions: Positions) -> tuple[Array, RoutingSums]:
         model = self.config
-        rotary = rotary_tables(model, x.shape[1])
 
         def one_layer(x: Array, own: tuple[Shards, Array]) -> tuple[Array, RoutingSums]:
             shards, bias = own
             layer = self._gather_weights(shards)
             x = checkpoint_name(x, LAYER_INPUT)
-            x += attention(model, layer, rms_norm(x, layer["attention_norm"], model.norm_epsilon), mask, rotary)
+            x += attention(
+                model, self.kernel, layer, rms_norm(x, layer["attention_norm"], model.norm_epsilon), positions
+            )
             flat = rms_norm(x, layer["moe_norm"], model.norm_epsilon).reshape(-1, model.hidden)
-            y, sums = mixture(model, layer, bias, flat, mask.ravel())
+            y, sums = mixture(model, layer, bias, flat, positions.mask.ravel())
             return x + y.reshape(x.shape), sums
 
         policy = None
@@ -164,19 +182,22 @@ class Transformer:
         choices = jnp.maximum(jnp.sum(total.counts, axis=-1, keepdims=True), 1)
         load = total.counts / choices
         probability = total.probability * self.config.top_k / choices
-        return Routing(load, imbalance(load, probability), jnp.sum(total.dropped) / jnp.sum(choices))
+        z = None if total.z is None else jnp.sum(total.z) * self.config.top_k / jnp.sum(choices)
+        return Routing(load, imbalance(load, probability), jnp.sum(total.dropped) / jnp.sum(choices), z)
 
 
 def _logits(x: Array, unembedding: Array) -> Array:
     return jnp.matmul(x, unembedding, preferred_element_type=jnp.float32)
 
 
-def _cross_entropy(x: Array, unembedding: Array, targets: Array) -> Array:
+def _token_losses(x: Array, unembedding: Array, targets: Array, *, with_z: bool) -> Loss:
+    """Each is [batch, sequence]."""
     vocab = unembedding.shape[1]
 
-    def of_token(x: Array, target: Array) -> Array:
+    def of_token(x: Array, target: Array) -> Loss:
         logits = _logits(x, unembedding)
-        return jax.nn.logsumexp(logits) - jnp.sum(jnp.where(jnp.arange(vocab) == target, logits, 0))
+        total = jax.nn.logsumexp(logits)
+        return Loss(total - jnp.sum(jnp.where(jnp.arange(vocab) == target, logits, 0)), total**2 if with_z else None)
 
     losses = map_rows(of_token, x.reshape(targets.size, -1), targets.ravel(), scratch_per_row=vocab)
-    return losses.reshape(targets.shape)
+    return jax.tree.map(lambda each: each.reshape(targets.shape), losses)

@@ -12,7 +12,7 @@ def oversights(resolved: Resolved) -> Iterator[str]:
     # With several nodes and no address, it is meant for `grug submit` or for an allocation.
     if cluster.backend == "local" or (cluster.on_this_machine and cluster.nodes == 1 and not cluster.slurm):
         return
-    if config.run.command is None and not config.trainer.data.paths:
+    if config.run.command is None and not (config.trainer.data.paths or config.trainer.data.sources):
         yield (
             "this run on a cluster would train on the sample text, Python's manual, since trainer.data.paths is empty. "
             "Set it to your corpus."

@@ -15,9 +15,13 @@ QUICK_CPU_OPTIONS: dict[str, bool | int] = {
 }
 
 
+def is_on_cpu(mesh: Mesh | AbstractMesh) -> bool:
+    return isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "cpu"
+
+
 def quick_cpu_options(mesh: Mesh | AbstractMesh) -> dict[str, bool | int] | None:
     """The options for `jax.jit`, less any that XLA_FLAGS sets or that this XLA lacks. None on accelerators."""
-    if not isinstance(mesh, Mesh) or mesh.devices.flat[0].platform != "cpu":
+    if not is_on_cpu(mesh):
         return None
     flags = os.environ.get("XLA_FLAGS", "")
     return {name: value for name, value in QUICK_CPU_OPTIONS.items() if name not in flags and _accepted(name, value)}

@@ -20,8 +20,13 @@ def learning_rate(config: OptimizerConfig, update: Array | int) -> Array:
     rate = config.learning_rate * jnp.minimum(1.0, update / max(config.warmup_steps, 1))
     if config.decay_until_step is None:
         return rate
-    decay = optax.cosine_decay_schedule(1.0, config.decay_until_step - config.warmup_steps, config.final_rate_share)
-    return rate * decay(jnp.maximum(update - config.warmup_steps, 0))
+    first = config.warmup_steps if config.decay_from_step is None else config.decay_from_step
+    length, share = config.decay_until_step - first, config.final_rate_share
+    if config.decay_shape == "linear":
+        decay = optax.linear_schedule(1.0, share, length)
+    else:
+        decay = optax.cosine_decay_schedule(1.0, length, share)
+    return rate * decay(jnp.maximum(update - first, 0))
 
 
 def initial_moments(params: Params) -> optax.ScaleByAdamState:

@@ -15,12 +15,14 @@ from grug.config.env.profiles import uses_ragged_dispatch
 from grug.config.schema import LaunchConfig
 from grug.model.parameters import Params, initial_params, initial_weight, param_specs
 from grug.model.routing import nudge_bias
-from grug.model.transformer import Batch, Routing, Transformer
+from grug.model.transformer import Batch, Transformer
 from grug.offload.memory import on_host
-from grug.shapes import compute_dtype_name, weights
+from grug.shapes import attention_kernel, compute_dtype_name, weights
 from grug.train.batches import batch_shape
-from grug.train.compiler import quick_cpu_options
+from grug.train.compiler import is_on_cpu, quick_cpu_options
 from grug.train.optimizer import apply_gradients, initial_moments
+
+Metrics = dict[str, Array]
 
 
 class TrainState(NamedTuple):
@@ -35,11 +37,19 @@ class TrainState(NamedTuple):
 class Training:
     """The jitted functions of one config on one mesh, which may be abstract or of devices that are not present."""
 
-    def __init__(self, config: LaunchConfig, mesh: Mesh | AbstractMesh) -> None:
+    def __init__(self, config: LaunchConfig, mesh: Mesh | AbstractMesh, end_token: int = 0) -> None:
+        """`end_token` matters only if attention stops at it."""
         self._config = config
         model = replace(config.trainer.model, dropless_dispatch="ragged" if uses_ragged_dispatch(config) else "rounds")
         offload = config.offload
-        self.model = Transformer(model, mesh, jnp.dtype(compute_dtype_name(config)), offload.activations)
+        self.model = Transformer(
+            model,
+            mesh,
+            jnp.dtype(compute_dtype_name(config)),
+            offload.activations,
+            "plain" if is_on_cpu(mesh) else attention_kernel(config)[0],
+            None if model.attend_across_documents else end_token,
+        )
         self.batch_sharding = NamedSharding(mesh, self.model.batch_spec)
         replicated: Any = NamedSharding(mesh, PartitionSpec())
         specs = param_specs(config.trainer.model, mesh.shape)
@@ -108,25 +118,59 @@ class Training:
 
         return jax.tree.map_with_path(create, self.abstract_inputs()[0])
 
-    def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
+    def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        trainer = self._config.trainer
+        grads, metrics = (self._accumulate if trainer.data.microbatches > 1 else self._gradients)(state, batch)
+        params, moments, update_metrics = apply_gradients(
+            trainer, state.params, state.optimizer, grads, self.state_sharding.params
+        )
+        load = metrics.pop("load")
+        router_bias = nudge_bias(state.router_bias, load, trainer.model.router_bias_rate)
+        metrics |= {"expert_load": jnp.mean(load, axis=0), **update_metrics}
+        return TrainState(params, router_bias, moments), metrics
+
+    def _gradients(self, state: TrainState, batch: Batch) -> tuple[Params, Metrics]:
         model = self.model.config
         offloaded = self._config.offload.master_weights
 
-        def objective(variables: Params) -> tuple[Array, tuple[Array, Routing]]:
+        def objective(variables: Params) -> tuple[Array, Metrics]:
             params, stand_ins = (state.params, variables) if offloaded else (variables, None)
             loss, routing = self.model.loss(params, state.router_bias, batch, stand_ins)
-            return loss + model.balance_loss * routing.imbalance, (loss, routing)
+            total = loss.cross_entropy + model.balance_loss * routing.imbalance
+            metrics = {"loss": loss.cross_entropy, "dropped": routing.dropped, "imbalance": routing.imbalance}
+            for name, weight, z in (
+                ("z_loss", model.z_loss, loss.z),
+                ("router_z_loss", model.router_z_loss, routing.z),
+            ):
+                if z is not None:
+                    total, metrics[name] = total + weight * z, z
+            return total, metrics | {"load": routing.load}
 
         zeros = {name: jnp.zeros(value.shape, value.dtype) for name, value in state.params.items()}
-        grads, (loss, routing) = jax.grad(objective, has_aux=True)(zeros if offloaded else state.params)
-        params, moments, update_metrics = apply_gradients(
-            self._config.trainer, state.params, state.optimizer, grads, self.state_sharding.params
-        )
-        router_bias = nudge_bias(state.router_bias, routing.load, model.router_bias_rate)
-        return TrainState(params, router_bias, moments), {
-            "loss": loss,
-            "dropped": routing.dropped,
-            "imbalance": routing.imbalance,
-            "expert_load": jnp.mean(routing.load, axis=0),
-            **update_metrics,
+        return jax.grad(objective, has_aux=True)(zeros if offloaded else state.params)
+
+    def _accumulate(self, state: TrainState, batch: Batch) -> tuple[Params, Metrics]:
+        """The mean over the microbatches, each weighted by its real tokens. No row leaves its device."""
+        count, devices = self._config.trainer.data.microbatches, self.batch_sharding.num_devices
+        mesh, tokens = self.batch_sharding.mesh, jnp.maximum(jnp.sum(batch.mask), 1)
+
+        def split(rows: Array) -> Array:
+            rows = rows.reshape(devices, count, -1, rows.shape[1]).swapaxes(0, 1).reshape(count, -1, rows.shape[1])
+            return jax.lax.with_sharding_constraint(
+                rows, NamedSharding(mesh, PartitionSpec(None, *self.model.batch_spec))
+            )
+
+        def add(total: Params, part: Batch) -> tuple[Params, Metrics]:
+            share = jnp.sum(part.mask) / tokens
+            grads, metrics = optax.tree.scale(share, self._gradients(state, part))
+            return optax.tree.add(total, grads), metrics
+
+        specs = param_specs(self.model.config, mesh.shape)
+        zeros = {
+            name: jax.lax.with_sharding_constraint(
+                jnp.zeros(value.shape, value.dtype), NamedSharding(mesh, specs[name])
+            )
+            for name, value in state.params.items()
         }
+        grads, metrics = jax.lax.scan(add, zeros, jax.tree.map(split, batch))
+        return grads, jax.tree.map(partial(jnp.sum, axis=0), metrics)

@@ -14,7 +14,7 @@ def uses_ragged_dispatch(config: LaunchConfig) -> bool:
     if model.capacity_factor is not None or model.dropless_dispatch == "rounds":
         return False
     if model.dropless_dispatch == "auto":
-        return cluster.devices / cluster.slices <= cluster.profile.ragged_chips
+        return cluster.profile.platform == "tpu" and cluster.devices / cluster.slices <= cluster.profile.ragged_chips
     # `ragged` is allowed on a slice above the profile's limit, since a later libtpu may compile for it.
     if not cluster.profile.ragged_chips:
         raise ConfigError(

@@ -25,6 +25,8 @@ class AcceleratorProfileConfig:
     """The GPUs or TPU chips of a node."""
     nvlink_nodes: Positive | None = None
     """How many nodes one NVLink domain can span."""
+    peak_flops: Annotated[float, Bounds(above=0)] | None = None
+    """One device's dense bfloat16 operations a second, such as 989e12, from which the built-in trainer reports MFU."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Literal
 
 from grug.config.nearest import divisors, either
@@ -64,10 +64,37 @@ class ModelConfig:
     remat: bool = True
     """Keep only each layer's input, and compute the layer again in the backward pass."""
     dropless_dispatch: Literal["auto", "ragged", "rounds"] = "auto"
-    """How tokens travel when `capacity_factor` is null. `auto` is `ragged` where the hardware has it."""
+    """How tokens travel when `capacity_factor` is null. `auto` is `ragged` on TPUs that have it, else `rounds`."""
     # Keyword-only, so that the fields of a user's subclass keep their positions.
-    from_: str | None = field(default=None, kw_only=True, metadata={KEY: "from"})
+    _: KW_ONLY
+    from_: str | None = field(default=None, metadata={KEY: "from"})
     """A Hugging Face folder, URL or name, whose config.json gives the architecture. In Python it is `from_`."""
+    z_loss: AtLeastZero = 0.0
+    """The weight of a loss on the squared log-sum-exp of the logits, such as 1e-4. 0 turns it off."""
+    router_z_loss: AtLeastZero = 0.0
+    """The same for the routers' logits, such as 1e-3."""
+    attention: Literal["auto", "plain"] = "auto"
+    """`auto` takes the accelerator's fused kernel where the shapes allow. `plain` is ordinary XLA."""
+    attend_across_documents: bool = True
+    """False stops attention at each end-of-document token."""
+
+
+@dataclass(frozen=True)
+class SourceConfig:
+    """One named part of a mixture."""
+
+    paths: tuple[str, ...] = ()
+    """As `trainer.data.paths`."""
+    weight: AtLeastZero = 1.0
+    """Its share of the sequences is this over the sum of all weights."""
+    weight_from_step: Mapping[int, AtLeastZero] = field(default_factory=dict, hash=False)
+    """Later weights, each by the first step that has it, such as {9000: 0.5}."""
+    text_key: str | None = None
+    """Null takes `trainer.data.text_key`."""
+
+    def weight_at(self, step: int) -> float:
+        begun = [first for first in self.weight_from_step if first <= step]
+        return self.weight_from_step[max(begun)] if begun else self.weight
 
 
 @dataclass(frozen=True)
@@ -75,9 +102,9 @@ class DataConfig:
     """The text to train on."""
 
     paths: tuple[str, ...] = ()
-    """Text or JSONL files, compressed or not, by fsspec path, folder or glob. Empty takes Python's own manual."""
+    """Text, JSONL, Parquet or token files, by fsspec path, folder or glob. Empty takes Python's own manual."""
     text_key: str = "text"
-    """The field of each JSONL record that holds its text."""
+    """The field of each JSONL record, or the Parquet column, that holds the text."""
     tokenizer: str = BYTE_TOKENIZER
     """`bytes`, the path of a tokenizer.json, or a name on the Hugging Face Hub."""
     batch: Positive = 16
@@ -85,15 +112,44 @@ class DataConfig:
     sequence: Positive = 128
     """Tokens in each sequence."""
     cache_dir: str | None = None
-    """A folder on each node's disk for the tokenized corpus. Null means grug/tokens in the user's cache folder."""
+    """A folder or URL for tokenized corpora. Null means the user's cache folder, or on several nodes `run.dir`."""
+    _: KW_ONLY
+    sources: Mapping[str, SourceConfig] = field(default_factory=dict, hash=False)
+    """A mixture of named sources, in place of `paths`."""
+    microbatches: Positive = 1
+    """Take each batch in this many parts and add up their gradients, which needs less memory."""
+    end_token: int | str | None = None
+    """The id or the text of the token after each document. Null takes the tokenizer's own, and "" adds nothing."""
+    token_dtype: Literal["uint8", "uint16", "uint32"] | None = None
+    """The type of the ids in token files that do not state it."""
 
     def rows_per_device(self, devices: int) -> int:
-        """Padding included."""
-        return -(-self.batch // devices)
+        """In a whole step, padding included."""
+        return (self.batch + self.padding_rows(devices)) // devices
+
+    def rows_at_once(self, devices: int) -> int:
+        """One device's rows of one microbatch."""
+        return self.rows_per_device(devices) // self.microbatches
 
     def padding_rows(self, devices: int) -> int:
-        """The masked rows that follow the batch's own, so that it divides among the devices."""
-        return -self.batch % devices
+        """The masked rows that follow the batch's own, so that each microbatch divides among the devices."""
+        return -self.batch % (devices * self.microbatches)
+
+    def stages(self) -> dict[int, dict[str, float]]:
+        """The weights above 0, in name order, by the first step of each stretch in which they hold."""
+        firsts = sorted({1, *(step for each in self.sources.values() for step in each.weight_from_step if step > 1)})
+        named = sorted(self.sources.items())
+        return {step: {name: weight for name, each in named if (weight := each.weight_at(step))} for step in firsts}
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """Validation on held-out files. It drops no tokens, and changes nothing in training."""
+
+    paths: tuple[str, ...] = ()
+    """As `trainer.data.paths`. Each validation reads all of them. Empty turns it off."""
+    every_steps: Positive | None = None
+    """Validate after every this many steps, as well as after the last."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +161,7 @@ class OptimizerConfig:
     warmup_steps: Count = 10
     """The rate rises linearly until this step."""
     decay_until_step: Positive | None = None
-    """After the warm-up, the rate falls along a cosine until this step. Null holds the peak."""
+    """The rate falls until this step. Null holds the peak."""
     final_rate_share: Share = 0.1
     """The rate after the decay, as a share of the peak."""
     beta1: Share = 0.9
@@ -116,6 +172,11 @@ class OptimizerConfig:
     """Decoupled weight decay, on everything but the norms."""
     clip_norm: AboveZero | None = 1.0
     """Scale gradients down to this global norm. Null does not clip."""
+    _: KW_ONLY
+    decay_from_step: Count | None = None
+    """The rate holds its peak until this step, and then falls. Null begins the decay when the warm-up ends."""
+    decay_shape: Literal["cosine", "linear"] = "cosine"
+    """The curve of the decay."""
 
 
 @dataclass(frozen=True)
@@ -125,10 +186,17 @@ class TrainerConfig:
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig, kw_only=True)
 
     def problems(self, mesh: Mapping[str, int]) -> list[Problem]:
         """What is wrong with these settings on a mesh of these sizes, as (dotted key at fault, message)."""
-        return [*_mesh_problems(self, mesh), *_model_problems(self), *_optimizer_problems(self.optimizer)]
+        return [
+            *_mesh_problems(self, mesh),
+            *_model_problems(self),
+            *_data_problems(self),
+            *_mixture_problems(self.data),
+            *_optimizer_problems(self.optimizer),
+        ]
 
 
 def _mesh_problems(trainer: TrainerConfig, mesh: Mapping[str, int]) -> Iterator[Problem]:
@@ -176,12 +244,60 @@ def _model_problems(trainer: TrainerConfig) -> Iterator[Problem]:
         )
 
 
+def _data_problems(trainer: TrainerConfig) -> Iterator[Problem]:
+    data = trainer.data
+    if data.microbatches > data.batch:
+        yield (
+            "trainer.data.microbatches",
+            f"trainer.data.microbatches={data.microbatches} is more than trainer.data.batch={data.batch}. "
+            "Use at most the number of rows that one device has.",
+        )
+    if isinstance(data.end_token, int) and not 0 <= data.end_token < trainer.model.vocab:
+        yield (
+            "trainer.data.end_token",
+            f"trainer.data.end_token={data.end_token} is no id. Use one below trainer.model.vocab={trainer.model.vocab}.",
+        )
+    if trainer.eval.every_steps and not trainer.eval.paths:
+        yield (
+            "trainer.eval.every_steps",
+            "trainer.eval.every_steps is set, with nothing to validate on. Set trainer.eval.paths to held-out files.",
+        )
+
+
+def _mixture_problems(data: DataConfig) -> Iterator[Problem]:
+    if not data.sources:
+        return
+    if data.paths:
+        yield (
+            "trainer.data.paths",
+            "trainer.data.paths and trainer.data.sources are both set. "
+            "Make those paths one of the sources, and set trainer.data.paths=[].",
+        )
+    for name, source in data.sources.items():
+        key = f"trainer.data.sources.{name}"
+        if not source.paths:
+            yield f"{key}.weight", f"{key} has no files. Set {key}.paths, or correct the name."
+        for step in source.weight_from_step:
+            if step < 1:
+                yield f"{key}.weight_from_step.{step}", f"{key}.weight_from_step has the step {step}. The first is 1."
+    for step, weights in data.stages().items():
+        if not weights:
+            key = f"trainer.data.sources.{next(iter(data.sources))}.weight"
+            yield key, f"Every weight in trainer.data.sources is 0 at step {step}. Give one source more."
+
+
 def _optimizer_problems(optimizer: OptimizerConfig) -> Iterator[Problem]:
-    if optimizer.decay_until_step is not None and optimizer.decay_until_step <= optimizer.warmup_steps:
+    first, last = optimizer.decay_from_step, optimizer.decay_until_step
+    if first is not None and (last is None or first < optimizer.warmup_steps):
+        fix = f"Use trainer.optimizer.warmup_steps={optimizer.warmup_steps} or later."
+        cause = "has no end. Set trainer.optimizer.decay_until_step." if last is None else f"is in the warm-up. {fix}"
+        yield "trainer.optimizer.decay_from_step", f"The decay from trainer.optimizer.decay_from_step={first} {cause}"
+    name, first = ("warmup_steps", optimizer.warmup_steps) if first is None else ("decay_from_step", first)
+    if last is not None and last <= first:
         yield (
             "trainer.optimizer.decay_until_step",
-            f"trainer.optimizer.decay_until_step={optimizer.decay_until_step} leaves no step to decay in. "
-            f"Use a step after trainer.optimizer.warmup_steps={optimizer.warmup_steps}, or null.",
+            f"trainer.optimizer.decay_until_step={last} leaves no step to decay in. "
+            f"Use a step after trainer.optimizer.{name}={first}, or null.",
         )
     for name, beta in (("beta1", optimizer.beta1), ("beta2", optimizer.beta2)):
         if beta == 1:

@@ -17,6 +17,7 @@ from grug.config.sections.trainer import EXPERT_AXIS
 from grug.model.blocks import Weights, gated
 from grug.model.dispatch.exchange import largest_anywhere, take
 from grug.model.dispatch.rounds import ROUND_FACTOR
+from grug.model.dispatch.tiling import tiled_swiglu
 from grug.model.routing import Routes
 
 
@@ -101,6 +102,10 @@ def _zero_padding(rows: Array, group_sizes: Array) -> Array:
 
 
 def _swiglu(rows: Array, weights: Weights, group_sizes: Array) -> Array:
+    return jax.lax.platform_dependent(rows, weights, group_sizes, tpu=_ragged_swiglu, default=tiled_swiglu)
+
+
+def _ragged_swiglu(rows: Array, weights: Weights, group_sizes: Array) -> Array:
     gate, up, down = weights
     dot = partial(jax.lax.ragged_dot, group_sizes=group_sizes)
     return dot(gated(dot(rows, gate), dot(rows, up)), down)
