@@ -26,6 +26,10 @@ class ConfigError(GrugError):
         return "\n".join(self.problems)
 
 
+class NotHere(ConfigError):
+    """This machine lacks a file, a right or a package that a cluster's nodes may have."""
+
+
 class LaunchError(GrugError):
     """The workers could not be started as planned."""
 

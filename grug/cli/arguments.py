@@ -78,6 +78,8 @@ def parse(command: Command, argv: Sequence[str]) -> Arguments:
         raise _usage_error(command, "give one run directory")
     if command.target is Target.PREFIX and count != 1:
         raise _usage_error(command, "give one folder or URL that holds runs")
+    if command.target is Target.OPTIONAL_CACHE and count > 1:
+        raise _usage_error(command, "give one folder or URL at most")
     if command.target is Target.RUN_DIRS and not count:
         raise _usage_error(command, "give a run directory")
     if command.target is Target.SEVERAL_RUN_DIRS and count < 2:

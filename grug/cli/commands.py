@@ -16,6 +16,7 @@ class Target(Enum):
     OPTIONAL_CONFIG = "[CONFIG]"
     RUN_DIR = "RUN_DIR"
     PREFIX = "PREFIX"
+    OPTIONAL_CACHE = "[CACHE]"
     RUN_DIRS = "RUN_DIR..."
     SEVERAL_RUN_DIRS = "RUN_DIR RUN_DIR..."
     RUN_AND_NEW_DIR = "RUN_DIR NEW_DIR"
@@ -210,6 +211,18 @@ _COMMANDS = (
         handler="grug.cli.monitor:ls_command",
         target=Target.PREFIX,
         flags=(Flag("--json", "print a JSON list"),),
+    ),
+    Command(
+        name="tokens",
+        summary="list and prune tokenized corpora",
+        description="List the corpora that the built-in trainer has tokenized. CACHE is a trainer.data.cache_dir or a "
+        "run directory, and by default your own cache folder.",
+        handler="grug.cli.tokens:tokens_command",
+        target=Target.OPTIONAL_CACHE,
+        flags=(
+            Flag("--prune", "delete those that no run has read for this long", metavar="TIME", convert=Duration.parse),
+            Flag("--json", "print a JSON list"),
+        ),
     ),
     Command(
         name="logs",

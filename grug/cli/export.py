@@ -55,16 +55,16 @@ def export_command(arguments: Arguments) -> int:
 
 
 def _tokenizer(directory: RunDirectory, checkpoint: Checkpoint, resolved: Resolved) -> ExportedTokenizer:
-    name = resolved.config.trainer.data.tokenizer
+    name, end_token = resolved.config.trainer.data.tokenizer, resolved.config.trainer.data.end_token
     if name == BYTE_TOKENIZER:
         return exported_tokenizer(None, name)
     # Imported here, because fsspec takes a sixth of the time of starting.
-    from grug.train.tokenizer_files import TokenizerFiles
+    from grug.train.data.tokenizer_files import TokenizerFiles
 
     # A relative path means what it did to the launch.
     launched_in = stored_launch(directory, checkpoint.launch).get("cwd", "")
     with contextlib.chdir(launched_in) if os.path.isdir(launched_in) else contextlib.nullcontext():
-        return exported_tokenizer(TokenizerFiles(resolved.config, os.environ).as_trained(), name)
+        return exported_tokenizer(TokenizerFiles(resolved.config, os.environ).as_trained(), name, end_token)
 
 
 def _is_there(directory: RunDirectory, checkpoint: Checkpoint) -> bool:

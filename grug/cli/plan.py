@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from grug.cli.arguments import Arguments, resolve
 from grug.cli.printing import show, show_json, warn
+from grug.cli.trainer_plan import describe_trainer
 from grug.config.env import variables
 from grug.config.env.layers import Part
 from grug.config.env.passwords import mask_passwords
@@ -54,6 +55,7 @@ def plan_command(arguments: Arguments) -> int:
         name for name in alerts_of(planned.resolved.config).url_from if name not in planned.resolved.alert_urls
     ]:
         warn(f"alerts.url_from names {', '.join(unset)}, which this shell lacks. A launch needs each one exported.")
+    trainer, trainer_lines = describe_trainer(planned.resolved)
     fits: dict[int, Fit] = {}
     if "--fit" in arguments.flags:
         from grug.fit.verdict import check_fit
@@ -63,9 +65,13 @@ def plan_command(arguments: Arguments) -> int:
     fit = fits.get(planned.resolved.config.cluster.nodes)
     if "--json" in arguments.flags:
         with_fits = {"fit": fit.to_json(), "sizes": [_with_fit(s, fits[s.nodes]) for s in planned.sizes]} if fit else {}
-        show_json(planned.to_json() | with_fits)
+        show_json(planned.to_json() | {"trainer": trainer} | with_fits)
     else:
-        show("\n".join([render(planned), *(["", *fit.lines()] if fit else []), *_size_lines(planned, fits)]))
+        show(
+            "\n".join(
+                [render(planned, trainer_lines), *(["", *fit.lines()] if fit else []), *_size_lines(planned, fits)]
+            )
+        )
     if fit and fit.problem:
         # Flush first, so that the error comes after the plan when both streams go to one file.
         sys.stdout.flush()
@@ -78,7 +84,7 @@ def _pinned_warnings(planned: Plan) -> Iterable[str]:
     return filter(None, dict.fromkeys(pinned_warning(planned.resolved, each.env, each.parts) for each in kinds))
 
 
-def render(planned: Plan) -> str:
+def render(planned: Plan, trainer_lines: Iterable[str] = ()) -> str:
     """What the workers share is shown once, and so is each group. What differs is shown for the first and the last."""
     resolved = planned.resolved
     first, last = (materialize(resolved, replace(planned.workers[end].seat, groups=()), {}) for end in (0, -1))
@@ -91,6 +97,7 @@ def render(planned: Plan) -> str:
     ]
     if model := planned.model:
         lines.append(f"Built-in trainer: {model['parameters']:,} parameters, {model['active_parameters']:,} active")
+        lines += trainer_lines
     elif first.command == last.command:
         lines.append(f"Command: {_command(first)}")
     else:

@@ -4,6 +4,7 @@ from grug import protocol
 from grug.controller.effects import ShowStep
 from grug.controller.state import State
 from grug.controller.topology import Rank
+from grug.shapes import flops_per_token
 
 # Packed sequences make the tokens of a step vary by less than this.
 _OTHER_BATCH = 0.1
@@ -43,7 +44,19 @@ def step_done(state: State, rank: Rank, done: protocol.StepDone) -> None:
         if not excused:
             state.pace.stragglers.add(rank.rank, own, wall, state.now)
     if rank.rank == 0:
-        _record(state, done.step, done.seconds, done.metrics, done.gap_seconds, excused=excused)
+        metrics = {**done.metrics, **_utilization(state, done)}
+        _record(state, done.step, done.seconds, metrics, done.gap_seconds, excused=excused)
+
+
+def _utilization(state: State, done: protocol.StepDone) -> dict[str, float]:
+    """The built-in trainer's MFU. An attempt's first step holds a compile, and one with a validation other work."""
+    config, wall = state.config, done.gap_seconds + done.seconds
+    peak = config.cluster.profile.peak_flops
+    if config.run.command is not None or not (peak and wall and state.pace.reports) or "eval_loss" in done.metrics:
+        return {}
+    data, devices = config.trainer.data, len(state.attempt.ranks) * config.cluster.devices_per_rank
+    flops = flops_per_token(config.trainer.model, data.sequence) * data.batch * data.sequence
+    return {"mfu": flops / (wall * devices * peak)}
 
 
 def step_printed(state: State, seen: protocol.StepSeen) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 from grug.launcher.output import BackgroundWriter, is_same_file
-from grug.text import clock, count, loss_text, number, only_colours, printable
+from grug.text import clock, count, loss_text, mfu_text, number, only_colours, printable
 
 _REDRAW_SECONDS = 0.2
 _PLAIN_LINE_SECONDS = 5.0
@@ -39,6 +39,8 @@ class Console:
         self._output = self._errors if is_same_file(self._stdout, self._stderr) else BackgroundWriter()
         self._dropped_lines = 0
         self._recent_seconds: deque[float] = deque(maxlen=20)
+        self._recent_mfu: deque[float] = deque(maxlen=20)
+        self._last_eval_loss: float | None = None
         self._progress = ""
         self._last_warning = ""
         self._shown_at = float("-inf")
@@ -59,6 +61,14 @@ class Console:
 
     def step(self, step: int, seconds: float, metrics: Mapping[str, Any]) -> None:
         self._recent_seconds.append(seconds)
+        if isinstance(mfu := metrics.get("mfu"), int | float):
+            self._recent_mfu.append(mfu)
+        if isinstance(held_out := metrics.get("eval_loss"), int | float):
+            bits = metrics.get("eval_bits_per_byte")
+            per_byte = f", {loss_text(bits)} bits per byte" if isinstance(bits, int | float) else ""
+            if held_out != self._last_eval_loss:
+                self.say(f"validation at step {step}: loss {loss_text(held_out)}{per_byte}")
+            self._last_eval_loss = held_out
         now = time.monotonic()
         if step != self._total_steps and now - self._shown_at < (
             _REDRAW_SECONDS if self._terminal else _PLAIN_LINE_SECONDS
@@ -96,6 +106,8 @@ class Console:
         parts.append(
             f"{number(numbers['tokens'] / seconds)} tokens/s" if "tokens" in numbers else f"{seconds:.3g} s/step"
         )
+        if self._recent_mfu:
+            parts.append(f"MFU {mfu_text(statistics.median(self._recent_mfu))}")
         if (dropped := numbers.get("dropped")) is not None:
             parts.append(f"dropped {dropped:.1%}" if 0 <= dropped <= 1 else f"dropped {number(dropped)}")
         if self._total_steps and len(self._recent_seconds) > 1:

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from grug.config.resolved import Resolved
 from grug.config.schema import recovery_of
-from grug.errors import ConfigError
+from grug.config.sections.trainer import BYTE_TOKENIZER
+from grug.errors import ConfigError, NotHere
 from grug.hostmem.forecast import forecast
 from grug.hostmem.process import node_memory
 from grug.huggingface.locating import is_remote
-from grug.rundir.stored_config import in_directory, storage_env
+from grug.rundir.stored_config import in_directory, open_directory, storage_env
 from grug.storage import open_store
 
 
@@ -21,15 +22,14 @@ def ready_to_run(resolved: Resolved) -> Resolved:
             f"cluster.address={cluster.address} is not `auto` or a head's HOST:PORT. "
             "From outside a cluster, use `grug submit --address http://HEAD:8265`."
         )
-    if cluster.on_this_machine:
-        if cluster.nodes > 1:
-            raise ConfigError(
-                f"cluster.nodes={cluster.nodes}, but without cluster.address the run has only this machine. "
-                "Give a Ray cluster's address, or set cluster.nodes=1 and raise cluster.processes_per_node. "
-                "On Slurm, run it inside an allocation or use `grug submit --slurm`."
-            )
-        if config.run.command is None:
-            check_data(resolved)
+    if cluster.on_this_machine and cluster.nodes > 1:
+        raise ConfigError(
+            f"cluster.nodes={cluster.nodes}, but without cluster.address the run has only this machine. "
+            "Give a Ray cluster's address, or set cluster.nodes=1 and raise cluster.processes_per_node. "
+            "On Slurm, run it inside an allocation or use `grug submit --slurm`."
+        )
+    if config.run.command is None:
+        check_data(resolved)
     if problem := forecast(config, resolved.mesh, node_memory() if cluster.on_this_machine else None).problem:
         raise ConfigError(problem)
     if config.run.init_from is not None and not is_remote(config.run.init_from):
@@ -42,21 +42,32 @@ def ready_to_run(resolved: Resolved) -> Resolved:
 
 
 def check_data(resolved: Resolved) -> None:
-    """Raises ConfigError for paths that match nothing. It reads none of the corpus."""
-    from grug.train.sources import find_sources
-    from grug.train.tokenizer_files import TokenizerFiles, is_path
+    """Raises ConfigError for files that are missing or cannot be read, and for a tokenizer that does not suit."""
+    from grug.train.data.checks import check_files
+    from grug.train.data.tokenizer import choose_separator, load_tokenizer
+    from grug.train.data.tokenizer_files import TokenizerFiles, is_path
 
-    data = resolved.config.trainer.data
-    find_sources(data.paths)
-    if is_path(data.tokenizer):
-        TokenizerFiles(resolved.config, storage_env(resolved)).current(whole=False)
+    config, env = resolved.config, storage_env(resolved, on_node=resolved.config.cluster.on_this_machine)
+    check_files(config, env)
+    name = config.trainer.data.tokenizer
+    if not (name == BYTE_TOKENIZER or (is_path(name) if config.cluster.on_this_machine else os.path.exists(name))):
+        return
+    try:
+        choose_separator(config.trainer, load_tokenizer(config.trainer, TokenizerFiles(config, env).current()))
+    except NotHere:
+        if config.cluster.on_this_machine:
+            raise
+    except ConfigError:
+        # A run that goes on keeps the separator that it has, which only its checkpoint knows.
+        if not (config.run.init_step or open_directory(resolved).launch()):
+            raise
 
 
 def hand_over_tokenizer(resolved: Resolved) -> None:
     """Copies a tokenizer that is a file here into the run directory, for a cluster that may not see this disk."""
-    from grug.train.tokenizer_files import TokenizerFiles
+    from grug.train.data.tokenizer_files import TokenizerFiles
 
     config = resolved.config
     if config.run.command is None and os.path.isabs(name := config.trainer.data.tokenizer) and os.path.exists(name):
         files = TokenizerFiles(config, storage_env(resolved, on_node=False))
-        files.keep(files.current(whole=True))
+        files.keep(files.current())

@@ -12,9 +12,8 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
-BESIDE_TOKENIZER = (TOKENIZER_CONFIG, SPECIAL_TOKENS, "chat_template.jinja", "generation_config.json", CONFIG)
-# tokenizer.json does not say which token ends a document. These are the names in common use.
-END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+GENERATION_CONFIG = "generation_config.json"
+BESIDE_TOKENIZER = (TOKENIZER_CONFIG, SPECIAL_TOKENS, "chat_template.jinja", GENERATION_CONFIG, CONFIG)
 
 
 class Folder(ABC):

@@ -18,7 +18,7 @@ from grug.report.metrics import metric_lines, metric_summaries
 from grug.report.recoveries import goodput, recoveries, recovery_line
 from grug.report.status import read_status, status_lines
 from grug.rundir.directory import RunDirectory
-from grug.text import change_text, columns, count, duration
+from grug.text import change_text, columns, count, duration, mfu_text
 
 WALL_TIME_LABELS = {
     "training": "training",
@@ -132,6 +132,8 @@ def figure_lines(report: dict[str, Any]) -> list[str]:
         seconds = [step_wall_seconds(step) for step in steps]
         median, worst = duration(statistics.median(seconds)), duration(max(seconds))
         lines.append(f"{count(len(steps), 'step')}: median {median}, worst {worst} with compiles")
+    if mfu := numbers(steps, "mfu"):
+        lines.append(f"MFU: median {mfu_text(statistics.median(mfu))}")
     if (dropped := numbers(steps, "dropped")) and 0 <= min(dropped) <= max(dropped) <= 1:
         lines.append(f"dropped tokens: {statistics.fmean(dropped):.2%} on average, {max(dropped):.2%} at worst")
     if measured := report["host_memory"]["measured_bytes_per_node"]:

@@ -1,16 +1,18 @@
 """The built-in trainer. It drives the run only through the interface that `grug.Worker` gives to any trainer."""
 
 import math
-import os
-import sys
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from grug.errors import NonFinite
-from grug.train.batches import Batches
-from grug.train.corpus import open_corpus
+from grug.train import validation
+from grug.train.data.batches import training_batches
+from grug.train.data.gang import Gang
+from grug.train.data.opening import Record, open_data
 from grug.train.program_cache import compiled_step
 from grug.train.step import Training
-from grug.train.tokenizer_files import TokenizerFiles
+from grug.worker.exchange import exchange
 
 if TYPE_CHECKING:
     from grug.worker.worker import Worker
@@ -18,41 +20,38 @@ if TYPE_CHECKING:
 
 def train(worker: "Worker", source: str | None = None) -> None:
     """With `source`, the digest of the code, the step can come from the compile cache without being traced."""
-    config = worker.config
-    data = config.trainer.data
+    config, trainer = worker.config, worker.config.trainer
     training = Training(config, worker.mesh)
-    tokenizer, is_first = TokenizerFiles(config, os.environ, config.faults.start_timeout), worker.rank == 0
-    files = tokenizer.current(whole=is_first)
+    records: list[Record] = []
+    worker.track("corpus", lambda: records[-1], records.append, skip=lambda: None)
+    state = worker.restore_or_init(training.init_state, like=training.abstract_inputs()[0])
+
+    tokenizing = partial(worker.phase, "tokenizing", timeout=config.faults.start_timeout)
+    gang = Gang(worker.rank, worker.world_size, config.cluster.ranks_per_node, exchange, tokenizing)
     with (
-        open_corpus(data, config.trainer.model.vocab, files) as corpus,
-        Batches(corpus, data, config.run.seed, training.batch_sharding) as batches,
+        open_data(config, gang, records[0] if records else None) as data,
+        training_batches(data.corpora, trainer.data, config.run.seed, training.batch_sharding) as batches,
     ):
-        if is_first:
-            tokenizer.keep(files)
-        _warn_if_corpus_changed(worker, corpus.fingerprint())
-        state = worker.restore_or_init(training.init_state, like=training.abstract_inputs()[0])
-        train_step = None
+        records.append(data.record)
+        if not trainer.model.attend_across_documents:
+            training = Training(config, worker.mesh, data.separator.ids[0])
+
+        def validating() -> AbstractContextManager[None]:
+            return worker.phase("validation", timeout=worker.config.faults.step_timeout)
+
+        train_step, previous = None, None
         for step in worker.steps():
             # Inside the first step, so that a compile's errors and its time count as they do under `jit`.
             train_step = train_step or (
                 compiled_step(training, config, worker.mesh, source) if source else training.step
             )
             state, metrics = train_step(state, batches.take(step))
-            worker.finish_step(state, tokens=data.batch * data.sequence, **metrics)
+            if validation.is_due(trainer, previous or step - 1, step, worker.last_step):
+                metrics |= validation.validate(training, state, data, validating)
+            worker.finish_step(state, tokens=trainer.data.batch * trainer.data.sequence, **metrics)
+            previous = step
             if not math.isfinite(norm := float(metrics["grad_norm"])):
                 raise NonFinite(
                     f"training diverged at step {step}: the gradient's norm is {norm}. "
                     "Lower trainer.optimizer.learning_rate, or raise trainer.optimizer.warmup_steps."
                 )
-
-
-def _warn_if_corpus_changed(worker: "Worker", fingerprint: str) -> None:
-    def compare(saved: str) -> None:
-        if saved != fingerprint:
-            print(
-                f"warning: the corpus has changed since the checkpoint, from {saved} to {fingerprint}. "
-                "The batches differ from an unbroken run's, and may repeat text.",
-                file=sys.stderr,
-            )
-
-    worker.track("corpus", lambda: fingerprint, compare, skip=lambda: None)

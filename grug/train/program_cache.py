@@ -45,7 +45,7 @@ def compiled_step(training: Training, config: LaunchConfig, mesh: Mesh, source: 
     # Profile-guided estimation compiles again by itself, which only a jitted function does.
     if not cache.is_in_use() or jax.config.values["jax_enable_pgle"]:
         return training.step
-    key = _key(config, mesh, source)
+    key = _key(config, mesh, f"{source} {training.model.end_token}")
     step = _load(cache.load(key), mesh)
     # Ranks may compile only all together, since on GPUs they share out the autotuning.
     if not exchange("step_missing", step is None) and step is not None:

@@ -18,8 +18,8 @@ from grug.model.routing import nudge_bias
 from grug.model.transformer import Batch, Transformer
 from grug.offload.memory import on_host
 from grug.shapes import attention_kernel, compute_dtype_name, weights
-from grug.train.batches import batch_shape
 from grug.train.compiler import is_on_cpu, quick_cpu_options
+from grug.train.data.batches import batch_shape
 from grug.train.optimizer import apply_gradients, initial_moments
 
 Metrics = dict[str, Array]
@@ -76,6 +76,28 @@ class Training:
             donate_argnums=0,
             compiler_options=quick_cpu_options(mesh),
         )
+
+    @property
+    def validation_shape(self) -> tuple[int, int]:
+        """That of a microbatch, so that validation needs less memory than a step does."""
+        data = self._config.trainer.data
+        return batch_shape(data, self.batch_sharding)[0] // data.microbatches, data.sequence
+
+    @cached_property
+    def evaluate(self) -> Callable[[Params, Array, Batch], Array]:
+        """The compiled sum of the losses of a batch of `validation_shape`, with no drops."""
+        config = replace(self.model.config, capacity_factor=None, z_loss=0, router_z_loss=0)
+        model, mesh = replace(self.model, config=config, offload_activations=False), self.batch_sharding.mesh
+
+        def total(params: Params, router_bias: Array, batch: Batch) -> Array:
+            return model.loss(params, router_bias, batch)[0].cross_entropy * jnp.sum(batch.mask)
+
+        state, batch = self.abstract_inputs()
+        batch = jax.tree.map(lambda rows: rows.update(shape=self.validation_shape), batch)
+        jitted = jax.jit(
+            total, out_shardings=NamedSharding(mesh, PartitionSpec()), compiler_options=quick_cpu_options(mesh)
+        )
+        return jitted.lower(state.params, state.router_bias, batch).compile()
 
     def abstract_inputs(self) -> tuple[TrainState, Batch]:
         """The step's arguments as shapes and shardings, for compiling it ahead of time."""

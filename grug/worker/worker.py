@@ -47,6 +47,8 @@ class Worker:
     world_size: int
     mesh: Mesh
     config: LaunchConfig
+    last_step: int
+    """`run.steps`, or the step before any skipped ones at the end."""
 
     def __init__(self, link: Link, mesh: Mesh | Callable[[], Mesh] | None, schema: type[LaunchConfig] | None) -> None:
         self._link = link
@@ -78,7 +80,7 @@ class Worker:
             gc.freeze()
             os.register_at_fork(after_in_child=self._collect_in_child)
         self._skipped = frozenset(link.spec.skipped)
-        self._last_step = next((s for s in range(self.config.run.steps, 0, -1) if s not in self._skipped), 0)
+        self.last_step = next((s for s in range(self.config.run.steps, 0, -1) if s not in self._skipped), 0)
         self._restored = self._is_resumed = self._stopped = False
         self._finished_step = 0
         self._current_step: int | None = None
@@ -198,7 +200,7 @@ class Worker:
     def finish_step(self, state: Any, **metrics: Any) -> None:
         """Wait for the step's metrics, report them, and save `state` if a save is due.
 
-        A metric is a number or a short vector. The progress line knows `loss`, `tokens` and `dropped`.
+        A metric is a number or a short vector. The console knows `loss`, `eval_loss`, `tokens`, `mfu` and `dropped`.
         When the gang is to stop, this saves and raises SystemExit.
         """
         if self._link.is_inherited:
@@ -235,10 +237,10 @@ class Worker:
             if request.cadence is not None:
                 self._change_cadence(request.cadence)
         policy = self.config.checkpoint
-        at_end = step == self._last_step and policy.at_end
+        at_end = step == self.last_step and policy.at_end
         if any(request.save for request in requests) or at_end or is_due(previous, step, policy):
             self._save(step, state)
-        elif self._snapshot_every and step < self._last_step:
+        elif self._snapshot_every and step < self.last_step:
             self._snapshot_if_due(previous, step, state)
         # A save that is made from a snapshot needs no buffers.
         until_save = math.inf if self._snapshot_every else self._seconds_until_save(step, now - began)
@@ -246,7 +248,7 @@ class Worker:
         self._weak_state = WeakState(state)
         if (every := self.config.run.gc_every_steps) and step % every == 0:
             gc.collect()
-        return step < self._last_step and any(request.then_stop for request in requests)
+        return step < self.last_step and any(request.then_stop for request in requests)
 
     def _change_config(self, section: str, settings: Mapping[str, Any]) -> None:
         with self._changing_config:
@@ -298,7 +300,7 @@ class Worker:
     def _seconds_until_save(self, step: int, step_seconds: float) -> float:
         """An estimate. It only decides when the save's buffers are prepared, so ranks may differ."""
         policy = self.config.checkpoint
-        by_steps = (steps_until_due(step, policy, self._last_step) or math.inf) * step_seconds
+        by_steps = (steps_until_due(step, policy, self.last_step) or math.inf) * step_seconds
         return min(by_steps, self._saver.last_began + (policy.every_time or math.inf) - time.monotonic())
 
     def phase(self, name: str, *, timeout: str | float) -> AbstractContextManager[None]:

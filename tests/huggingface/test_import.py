@@ -19,7 +19,7 @@ from grug.huggingface.locating import is_remote, locate
 from grug.huggingface.transposing import transpose_into
 from grug.launcher import preflight
 from grug.storage import open_store
-from grug.train.tokenizer_files import TokenizerFiles
+from grug.train.data.tokenizer_files import TokenizerFiles
 
 MIXTRAL, OLMOE = SAMPLES / "mixtral", SAMPLES / "olmoe"
 SHARD = "model-00002-of-00003.safetensors"

@@ -5,8 +5,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from support.meshes import mesh_of
 
 from grug.config.sections.trainer import DataConfig
-from grug.train.batches import Batches, window_at
-from grug.train.corpus import Corpus
+from grug.train.data.batches import Batches, window_at
+from grug.train.data.corpus import Corpus
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from grug.config.sections.trainer import DataConfig, TrainerConfig
 from grug.errors import ConfigError
 from grug.launcher.preflight import check_data
 from grug.train import documents
-from grug.train.corpus import open_corpus
+from grug.train.data.corpus import open_corpus
 
 COMPRESS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstandard.compress}
 PROSE = "In the beginning was the naïve word,  and the word was 言葉.\n"
@@ -98,9 +98,9 @@ def test_check_names_every_path_that_matches_nothing():
 
 @pytest.mark.slow
 def test_check_imports_neither_jax_nor_numpy():
-    command = [sys.executable, ROOT / "tests/programs/modules_imported_by.py", "grug.train.tokenizer_files"]
+    command = [sys.executable, ROOT / "tests/programs/modules_imported_by.py", "grug.train.data.tokenizer_files"]
     imported = set(subprocess.check_output(command, text=True).split())
-    assert "grug.train.sources" in imported and not {"jax", "numpy"} & imported
+    assert "grug.train.data.sources" in imported and not {"jax", "numpy"} & imported
 
 
 @pytest.mark.parametrize(

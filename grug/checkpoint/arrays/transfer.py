@@ -62,23 +62,34 @@ def is_host_memory(sharding: Sharding) -> bool:
 
 
 def copies_made(source: Array) -> int:
-    """How many host copies of a part exist at once while `copy_out` runs."""
-    if is_viewable(source):
+    """How many host copies of a part exist at once while `copy_out` runs with a buffer to fill."""
+    if is_in_place(source):
         return 1
     # A slice in host memory, numpy's copy of that, and the result.
     return 3 if isinstance(source, jax.Array) and is_host_memory(source.sharding) else 2
 
 
-def copy_out(source: Array, box: Box, allocate: Callable[[int], np.ndarray] = staging_buffer) -> np.ndarray:
-    """A contiguous copy of part of a single-device array. It shares nothing with the source."""
-    if is_viewable(source) or box.shape == source.shape:
+def arrives_in_own_buffer(source: Array) -> bool:
+    """Whether JAX allocates the host copy of a part. It cannot fill a given buffer, so a save keeps that one."""
+    return isinstance(source, jax.Array) and _platform(source) == "gpu" and not is_host_memory(source.sharding)
+
+
+def copy_out(source: Array, box: Box, allocate: Callable[[int], np.ndarray] | None = None) -> np.ndarray:
+    """A contiguous copy of part of a single-device array, to read. It shares nothing with the source.
+
+    With `allocate`, it is in the buffer that this gives.
+    """
+    if is_in_place(source) or box.shape == source.shape:
         part = view(source)[box.index]
     else:
         with jax.transfer_guard("allow"):
             handle = _handle(cast(jax.Array, source))
             start = jax.device_put(np.array(box.start, np.uint32), handle.sharding)
             part = np.asarray(_slicer(handle.sharding, box.shape)(handle, start))
-    copy = allocate(box.size * part.itemsize).view(part.dtype.newbyteorder("=")).reshape(box.shape)
+    if allocate is None and arrives_in_own_buffer(source):
+        # A copy only if the device keeps the array in another order.
+        return np.asarray(part, order="C")
+    copy = (allocate or staging_buffer)(box.size * part.itemsize).view(part.dtype.newbyteorder("=")).reshape(box.shape)
     np.copyto(copy, part)
     return copy
 
@@ -129,10 +140,21 @@ def is_viewable(source: Array) -> bool:
 
 
 def is_in_place(source: Array) -> bool:
-    """As `is_viewable`, and also for a GPU's array in host memory, of which jaxlib's source says the same."""
+    """As `is_viewable`, and also for a GPU's array in host memory, if this JAX gives numpy a view of those."""
     if isinstance(source, np.ndarray) or is_viewable(source):
         return True
-    return _platform(source) == "gpu" and is_host_memory(source.sharding) and not _is_packed(source)
+    if _platform(source) != "gpu" or not is_host_memory(source.sharding) or _is_packed(source):
+        return False
+    return _gives_views(SingleDeviceSharding(*source.devices(), memory_kind=source.sharding.memory_kind))
+
+
+@functools.cache
+def _gives_views(home: Sharding) -> bool:
+    """Without views, taking each part of a shard from `view` would copy the whole shard."""
+    with jax.transfer_guard("allow"), jax.set_mesh(None):
+        probe = jax.device_put(np.zeros(1024, np.int32), home).block_until_ready()
+        first, second = view(probe), view(probe)
+    return bool(np.shares_memory(first, second))
 
 
 def _platform(source: jax.Array) -> str:

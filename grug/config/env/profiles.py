@@ -1,5 +1,6 @@
 """The variables that an accelerator's profile sets for one config."""
 
+from grug.config.hardware import mesh_sizes, nodes_per_expert_group
 from grug.config.profiles import OVERLAP_LIMIT, Entry
 from grug.config.schema import LaunchConfig
 from grug.errors import ConfigError
@@ -14,7 +15,13 @@ def uses_ragged_dispatch(config: LaunchConfig) -> bool:
     if model.capacity_factor is not None or model.dropless_dispatch == "rounds":
         return False
     if model.dropless_dispatch == "auto":
-        return cluster.profile.platform == "tpu" and cluster.devices / cluster.slices <= cluster.profile.ragged_chips
+        if cluster.profile.platform == "gpu":
+            # It needs the least memory, but XLA may refuse a ragged collective that leaves an NVLink domain.
+            return (
+                nodes_per_expert_group(cluster, mesh_sizes(config.mesh, cluster.devices))
+                <= cluster.profile.nvlink_nodes
+            )
+        return cluster.devices / cluster.slices <= cluster.profile.ragged_chips
     # `ragged` is allowed on a slice above the profile's limit, since a later libtpu may compile for it.
     if not cluster.profile.ragged_chips:
         raise ConfigError(

@@ -64,7 +64,7 @@ class ModelConfig:
     remat: bool = True
     """Keep only each layer's input, and compute the layer again in the backward pass."""
     dropless_dispatch: Literal["auto", "ragged", "rounds"] = "auto"
-    """How tokens travel when `capacity_factor` is null. `auto` is `ragged` on TPUs that have it, else `rounds`."""
+    """How tokens travel when `capacity_factor` is null. `auto` is `ragged` where the hardware has it."""
     # Keyword-only, so that the fields of a user's subclass keep their positions.
     _: KW_ONLY
     from_: str | None = field(default=None, metadata={KEY: "from"})
@@ -112,7 +112,7 @@ class DataConfig:
     sequence: Positive = 128
     """Tokens in each sequence."""
     cache_dir: str | None = None
-    """A folder or URL for tokenized corpora. Null means the user's cache folder, or on several nodes `run.dir`."""
+    """A folder or URL for tokenized corpora. Null means the user's cache folder, or on a cluster `run.dir`."""
     _: KW_ONLY
     sources: Mapping[str, SourceConfig] = field(default_factory=dict, hash=False)
     """A mixture of named sources, in place of `paths`."""
@@ -255,8 +255,11 @@ def _data_problems(trainer: TrainerConfig) -> Iterator[Problem]:
     if isinstance(data.end_token, int) and not 0 <= data.end_token < trainer.model.vocab:
         yield (
             "trainer.data.end_token",
-            f"trainer.data.end_token={data.end_token} is no id. Use one below trainer.model.vocab={trainer.model.vocab}.",
+            f"trainer.data.end_token={data.end_token} is no id. "
+            f"Use one below trainer.model.vocab={trainer.model.vocab}.",
         )
+    if "://" in (data.cache_dir or "") and not str(data.cache_dir).startswith(("s3://", "gs://", "file://")):
+        yield "trainer.data.cache_dir", "trainer.data.cache_dir cannot be there. Use a local path, s3:// or gs://."
     if trainer.eval.every_steps and not trainer.eval.paths:
         yield (
             "trainer.eval.every_steps",

@@ -1,5 +1,6 @@
 """The files with which `AutoTokenizer` gives the ids that a run was trained on."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +8,8 @@ from typing import Any
 
 from grug.config.sections.trainer import BYTE_VOCAB
 from grug.errors import ConfigError
-from grug.pretrained.base import CONFIG, END_TOKENS, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG
+from grug.pretrained.base import CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG
+from grug.pretrained.end_token import declared_end_token
 
 _ROLES = ("bos", "eos", "pad")
 
@@ -21,7 +23,9 @@ class ExportedTokenizer:
     """The context of the model that it came with, or 0."""
 
 
-def exported_tokenizer(given: Mapping[str, str] | None, name: str) -> ExportedTokenizer:
+def exported_tokenizer(
+    given: Mapping[str, str] | None, name: str, end_token: int | str | None = None
+) -> ExportedTokenizer:
     """`given` has the text of tokenizer.json and of the files that came with it. None stands for bytes."""
     try:
         import tokenizers
@@ -45,10 +49,13 @@ def exported_tokenizer(given: Mapping[str, str] | None, name: str) -> ExportedTo
     settings.pop("auto_map", None)
     # Otherwise transformers 4 adds token_type_ids, which `generate` refuses.
     settings["model_input_names"] = ["input_ids", "attention_mask"]
-    if not settings.get("eos_token") and (
-        ends := [end for end in END_TOKENS if tokenizer.token_to_id(end) is not None]
-    ):
-        settings["eos_token"] = ends[0]
+    if end_token is None and not settings.get("eos_token"):
+        # Weights are worth exporting with no end token, too.
+        with contextlib.suppress(ConfigError):
+            declared = declared_end_token(tokenizer, given or {})
+            end_token = declared.id if declared else None
+    if end := tokenizer.id_to_token(end_token) if isinstance(end_token, int) else end_token:
+        settings["eos_token"] = end
 
     def token_id(role: str) -> int | None:
         token = settings.get(f"{role}_token")

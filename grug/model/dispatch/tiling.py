@@ -75,7 +75,8 @@ def _backward(saved: _Saved, grad: Array) -> tuple[Array, Weights, None]:
         return (_write(grads[0], tile, of_rows), summed), None
 
     zeros = jax.tree.map(jnp.zeros_like, (rows, weights))
-    return *jax.lax.scan(visit, zeros, _tiles(len(rows), group_sizes))[0], None
+    (of_rows, of_weights), _ = jax.lax.scan(visit, zeros, _tiles(len(rows), group_sizes))
+    return of_rows, of_weights, None
 
 
 def _add_at(expert: Array, total: Array, part: Array) -> Array:

@@ -1,7 +1,9 @@
 """The batch of each step, of which every process reads only the rows for its own devices."""
 
 import hashlib
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Self
 
 import jax
@@ -10,21 +12,25 @@ from jax.sharding import Sharding
 
 from grug.config.sections.trainer import DataConfig
 from grug.model.transformer import Batch
-from grug.train.corpus import Corpus
+from grug.train.data.corpus import READ_THREADS, Corpus
+from grug.train.data.mixture import Mixture
+from grug.train.data.sources import PATHS_KEY, source_key
 
 # Four rounds of a Feistel network with a good hash give a permutation that looks random.
 FEISTEL_ROUNDS = 4
 
 
+ReadRow = Callable[[int, int], np.ndarray]
+"""Gets a batch's number and a row, and gives up to sequence + 1 ids. Padding fills the rest."""
+
+
 class Batches:
-    """Gives each step its batch, and reads the next one while the step runs.
+    """Gives each step its batch, and reads the next one while the step runs."""
 
-    A batch depends only on the corpus, the seed and the step. Masked rows follow it where the devices need them.
-    """
-
-    def __init__(self, corpus: Corpus, data: DataConfig, seed: int, sharding: Sharding) -> None:
-        self._corpus, self._data, self._seed, self._sharding = corpus, data, seed, sharding
+    def __init__(self, read: ReadRow, shape: tuple[int, int], sharding: Sharding, *, is_remote: bool = False) -> None:
+        self._read_row, self._shape, self._sharding = read, shape, sharding
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="grug-batches")
+        self._requests = ThreadPoolExecutor(READ_THREADS, thread_name_prefix="grug-rows") if is_remote else None
         self._prefetched: dict[int, Future[Batch]] = {}
 
     def __enter__(self) -> Self:
@@ -32,6 +38,8 @@ class Batches:
 
     def __exit__(self, *_: object) -> None:
         self._reader.shutdown(cancel_futures=True)
+        if self._requests:
+            self._requests.shutdown()
 
     def take(self, step: int) -> Batch:
         """The batch of `step`, counted from 1."""
@@ -40,28 +48,43 @@ class Batches:
         return wanted.result()
 
     def _read(self, step: int) -> Batch:
-        shape = batch_shape(self._data, self._sharding)
+        shape = self._shape
         own = {
             device: range(shape[0])[index[0]]
             for device, index in self._sharding.addressable_devices_indices_map(shape).items()
             if index is not None
         }
 
-        def join(parts: list[np.ndarray]) -> jax.Array:
-            return jax.make_array_from_single_device_arrays(shape, self._sharding, jax.device_put(parts, list(own)))
+        def join(rows: np.ndarray) -> jax.Array:
+            parts = jax.device_put(np.split(rows, len(own)), list(own))
+            return jax.make_array_from_single_device_arrays(shape, self._sharding, parts)
 
-        read = [np.stack([self._row(step, row) for row in rows]) for rows in own.values()]
-        masks = [np.stack([np.full(shape[1], row < self._data.batch) for row in rows]) for rows in own.values()]
-        return Batch(join([part[:, :-1] for part in read]), join([part[:, 1:] for part in read]), join(masks))
+        rows = [row for each in own.values() for row in each]
+        ids, mask = np.zeros((len(rows), shape[1] + 1), np.int32), np.zeros((len(rows), shape[1]), bool)
+        each_row = self._requests.map if self._requests else map
+        for place, read in enumerate(each_row(partial(self._read_row, step), rows)):
+            ids[place, : len(read)], mask[place, : max(len(read) - 1, 0)] = read, True
+        return Batch(join(ids[:, :-1]), join(ids[:, 1:]), join(mask))
 
-    def _row(self, step: int, row: int) -> np.ndarray:
-        sequence = self._data.sequence
-        if row >= self._data.batch:
-            return np.zeros(sequence + 1, np.int32)
+
+def training_batches(corpora: Mapping[str, Corpus], data: DataConfig, seed: int, sharding: Sharding) -> Batches:
+    """A batch depends only on the corpora, the seed and the step. Masked rows follow it where the devices need them."""
+    stages = {step: {source_key(n): weight for n, weight in each.items()} for step, each in data.stages().items()}
+    mixture = Mixture(stages if data.sources else {1: {PATHS_KEY: 1}}, data.batch)
+
+    def read(step: int, row: int) -> np.ndarray:
+        if row >= data.batch:
+            return np.zeros(0, np.int32)
+        first = (step - 1) * data.batch
+        # The sources take turns, which would give a device the same one in every step.
+        position = first + (window_at(first + row, data.batch, seed) if mixture.is_mixed(first) else row)
+        key, earlier = mixture.locate(position)
         # Neighbouring windows share one token: the last target of one is the first input of the next.
-        windows = (self._corpus.tokens - 1) // sequence
-        window = window_at((step - 1) * self._data.batch + row, windows, self._seed)
-        return self._corpus.read(window * sequence, sequence + 1)
+        windows = (corpora[key].tokens - 1) // data.sequence
+        return corpora[key].read(window_at(earlier, windows, seed) * data.sequence, data.sequence + 1)
+
+    is_remote = any(corpus.is_remote for corpus in corpora.values())
+    return Batches(read, batch_shape(data, sharding), sharding, is_remote=is_remote)
 
 
 def batch_shape(data: DataConfig, sharding: Sharding) -> tuple[int, int]:

@@ -12,20 +12,17 @@ from grug.checkpoint.manager import split_path
 from grug.config.env.passwords import mask_passwords
 from grug.config.schema import LaunchConfig
 from grug.config.sections.trainer import BYTE_TOKENIZER
-from grug.errors import ConfigError, GrugError
+from grug.errors import ConfigError, GrugError, StorageError
 from grug.pretrained.base import BESIDE_TOKENIZER, TOKENIZER
 from grug.pretrained.folders import is_on_hub, is_on_web, open_folder
 from grug.rundir.directory import RunDirectory
 from grug.storage import Store, open_store
 from grug.storage.retry import PATIENCE_SECONDS, Policy
-from grug.train.sources import filesystem_of, reading
+from grug.train.data.sources import filesystem_of, reading
+from grug.train.data.tokenizer import KEY, Files
 
-KEY = "trainer.data.tokenizer"
 # These are read as their model is, with the config's credentials and the site's proxies, which fsspec would not use.
 _IN_FOLDER = re.compile(r"(?P<folder>(s3|https?)://[^?]+)/tokenizer\.json(?P<query>\?.*)?")
-
-Files = dict[str, str]
-"""The text of each, by its name."""
 
 
 class TokenizerFiles:
@@ -36,21 +33,19 @@ class TokenizerFiles:
         self._seconds = seconds
         self._key = f"tokenizers/{hashlib.sha256(mask_passwords(self._name).encode()).hexdigest()[:16]}.json"
 
-    def current(self, *, whole: bool) -> Files:
+    def current(self) -> Files:
         """What to train with: the file as it is now, or else the copy. A name on the Hub is looked up only once."""
-        if self._name == BYTE_TOKENIZER:
-            return {}
         if not is_path(self._name):
-            return self._copy() or read_files(self._name, self._env, whole=whole)
+            return self.as_trained()
         try:
-            return read_files(self._name, self._env, whole=whole)
+            return read_files(self._name, self._env)
         except GrugError:
             if files := self._copy():
                 return files
             raise
 
     def as_trained(self) -> Files:
-        return self._copy() or read_files(self._name, self._env, whole=True)
+        return {} if self._name == BYTE_TOKENIZER else self._copy() or read_files(self._name, self._env)
 
     def keep(self, files: Files) -> None:
         store = self._own_store()
@@ -77,18 +72,14 @@ def is_path(name: str) -> bool:
     return name != BYTE_TOKENIZER and (not is_plain or os.path.exists(name))
 
 
-def read_files(name: str, env: Mapping[str, str], *, whole: bool) -> Files:
-    """tokenizer.json and, if `whole`, what a model's folder has beside it for an export to pass on."""
-    beside = BESIDE_TOKENIZER if whole else ()
-    if is_path(name) and not _IN_FOLDER.fullmatch(name):
-        found = _by_fsspec(name, beside)
-    else:
-        found = _from_folder(name, env, beside)
-    return {file: data.decode(errors="replace") for file, data in found.items() if data is not None}
+def read_files(name: str, env: Mapping[str, str]) -> Files:
+    """tokenizer.json, and what a model's folder has beside it. That names the end token, and an export passes it on."""
+    found = _by_fsspec(name, env) if is_path(name) and not _IN_FOLDER.fullmatch(name) else _from_folder(name, env)
+    return {file: data.decode("utf-8-sig", errors="replace") for file, data in found.items() if data is not None}
 
 
-def _by_fsspec(name: str, beside: Sequence[str]) -> dict[str, bytes | None]:
-    filesystem, path = filesystem_of(name, KEY)
+def _by_fsspec(name: str, env: Mapping[str, str]) -> dict[str, bytes | None]:
+    filesystem, path = filesystem_of(name, KEY, env)
     with reading(name, KEY):
         if filesystem.isdir(path):
             name, path = f"{name.rstrip('/')}/{TOKENIZER}", f"{path}/{TOKENIZER}"
@@ -99,11 +90,11 @@ def _by_fsspec(name: str, beside: Sequence[str]) -> dict[str, bytes | None]:
 
     folder, own = posixpath.split(path)
     return {TOKENIZER: read(path)} | _optional(
-        lambda file: read(f"{folder}/{file}"), beside if own == TOKENIZER else ()
+        lambda file: read(f"{folder}/{file}"), BESIDE_TOKENIZER if own == TOKENIZER else ()
     )
 
 
-def _from_folder(name: str, env: Mapping[str, str], beside: Sequence[str]) -> dict[str, bytes | None]:
+def _from_folder(name: str, env: Mapping[str, str]) -> dict[str, bytes | None]:
     try:
         if parts := _IN_FOLDER.fullmatch(name):
             folder = open_folder(parts["folder"] + (parts["query"] or ""), env)
@@ -115,13 +106,16 @@ def _from_folder(name: str, env: Mapping[str, str], beside: Sequence[str]) -> di
             raise ConfigError(f"{name} does not exist. Check the path.")
     except ConfigError as error:
         raise ConfigError(f"{KEY}: {error}") from None
-    return {TOKENIZER: definition} | _optional(folder.read, beside)
+    return {TOKENIZER: definition} | _optional(folder.read, BESIDE_TOKENIZER)
 
 
 def _optional(read: Callable[[str], bytes | None], files: Sequence[str]) -> dict[str, bytes | None]:
-    """Training needs none of these, and a server may refuse a name that it lacks."""
+    """A server may refuse a name that it lacks. An outage must not pass for that: it could change the end token."""
     found = {}
     for file in files:
-        with contextlib.suppress(GrugError):
+        try:
             found[file] = read(file)
+        except GrugError as error:
+            if isinstance(error, StorageError) and error.passing:
+                raise
     return found
