@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from grug.config.sections.checkpoint import CheckpointConfig as CheckpointConfig
     from grug.config.sections.cluster import AcceleratorProfileConfig as AcceleratorProfileConfig
     from grug.config.sections.cluster import ClusterConfig as ClusterConfig
+    from grug.config.sections.data import DataConfig as DataConfig
+    from grug.config.sections.data import EvalConfig as EvalConfig
+    from grug.config.sections.data import SourceConfig as SourceConfig
     from grug.config.sections.faults import FaultsConfig as FaultsConfig
     from grug.config.sections.faults import WatchConfig as WatchConfig
     from grug.config.sections.memory import AllocatorConfig as AllocatorConfig
@@ -24,7 +27,6 @@ if TYPE_CHECKING:
     from grug.config.sections.recovery import RecoveryConfig as RecoveryConfig
     from grug.config.sections.run import ExportConfig as ExportConfig
     from grug.config.sections.run import RunConfig as RunConfig
-    from grug.config.sections.trainer import DataConfig as DataConfig
     from grug.config.sections.trainer import ModelConfig as ModelConfig
     from grug.config.sections.trainer import OptimizerConfig as OptimizerConfig
     from grug.config.sections.trainer import TrainerConfig as TrainerConfig
@@ -53,11 +55,12 @@ _EXPORTS = {
     "grug.config.sections.alerts": ["AlertsConfig"],
     "grug.config.sections.checkpoint": ["CheckpointConfig"],
     "grug.config.sections.cluster": ["AcceleratorProfileConfig", "ClusterConfig"],
+    "grug.config.sections.data": ["DataConfig", "EvalConfig", "SourceConfig"],
     "grug.config.sections.faults": ["FaultsConfig", "WatchConfig"],
     "grug.config.sections.memory": ["AllocatorConfig", "MemoryConfig", "OffloadConfig"],
     "grug.config.sections.recovery": ["RecoveryConfig"],
     "grug.config.sections.run": ["ExportConfig", "RunConfig"],
-    "grug.config.sections.trainer": ["DataConfig", "ModelConfig", "OptimizerConfig", "TrainerConfig"],
+    "grug.config.sections.trainer": ["ModelConfig", "OptimizerConfig", "TrainerConfig"],
     "grug.config.sections.workers": ["GroupAllocatorConfig", "WorkerGroupConfig"],
     "grug.config.units": ["ByteSize", "Duration"],
     "grug.errors": ["ConfigError", "LaunchError", "RunFailed"],

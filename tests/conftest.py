@@ -44,3 +44,13 @@ def cli(tmp_path):
     """The real `grug` command, in a folder of its own. The test fails if it leaves a process behind."""
     with Harness(tmp_path) as harness:
         yield harness
+
+
+@pytest.fixture
+def absent_cudnn(monkeypatch):
+    """Lets JAX lower cuDNN's attention without the CUDA plugin, which it asks only for cuDNN's version."""
+    from jax._src import dispatch
+
+    # Inside shard_map, the call is never partitioned.
+    monkeypatch.setattr(dispatch, "prim_requires_devices_during_lowering", set())
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)

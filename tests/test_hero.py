@@ -101,6 +101,7 @@ def test_the_hero_has_two_spares_and_can_lose_one_of_its_groups(hero):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("absent_cudnn")
 def test_the_heros_step_lowers_for_ten_groups_with_the_same_state_on_each_device(hero):
     from jax.sharding import AbstractMesh
 

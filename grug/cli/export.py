@@ -10,7 +10,7 @@ from grug.cli.arguments import Arguments
 from grug.cli.printing import say, show, warn
 from grug.config.nearest import suggest
 from grug.config.resolved import Resolved
-from grug.config.sections.trainer import BYTE_TOKENIZER
+from grug.config.sections.data import BYTE_TOKENIZER
 from grug.config.units import size
 from grug.errors import EXIT_FINISHED, ConfigError, GrugError, StorageError
 from grug.huggingface.export import destination

@@ -5,7 +5,7 @@ from typing import Any
 from grug.cli.printing import warn
 from grug.config.env.profiles import uses_ragged_dispatch
 from grug.config.resolved import Resolved
-from grug.config.sections.trainer import BYTE_TOKENIZER
+from grug.config.sections.data import BYTE_TOKENIZER
 from grug.errors import GrugError
 from grug.shapes import attention_kernel
 from grug.text import one_line

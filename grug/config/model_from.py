@@ -7,7 +7,7 @@ is written beside it. How it was trained, and its tokenizer, only replace defaul
 import re
 from collections.abc import Mapping, Sequence
 
-from grug.config.sections.trainer import BYTE_TOKENIZER
+from grug.config.sections.data import BYTE_TOKENIZER
 from grug.config.tree import DEFAULT, Leaf, Tree
 from grug.errors import ConfigError, GrugError
 from grug.pretrained.base import CONFIG, TOKENIZER, Folder

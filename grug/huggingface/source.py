@@ -25,7 +25,7 @@ from grug.checkpoint.arrays.manifest import Damaged
 from grug.checkpoint.arrays.staging import as_bytes, staging_buffer
 from grug.checkpoint.arrays.targets import on_single_devices
 from grug.config.schema import LaunchConfig
-from grug.config.sections.trainer import BYTE_TOKENIZER, BYTE_VOCAB
+from grug.config.sections.data import BYTE_TOKENIZER, BYTE_VOCAB
 from grug.errors import ConfigError
 from grug.huggingface.locating import checked_weights
 from grug.huggingface.stored import StoredWeight

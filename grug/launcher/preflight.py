@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from grug.config.resolved import Resolved
 from grug.config.schema import recovery_of
-from grug.config.sections.trainer import BYTE_TOKENIZER
+from grug.config.sections.data import BYTE_TOKENIZER
 from grug.errors import ConfigError, NotHere
 from grug.hostmem.forecast import forecast
 from grug.hostmem.process import node_memory

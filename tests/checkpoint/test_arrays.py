@@ -12,6 +12,7 @@ import threading
 import tracemalloc
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -182,6 +183,21 @@ def test_the_accelerator_path_cuts_the_arrays_of_a_mesh_of_one_device(store, sma
     tree = [jax.jit(lambda x: x, out_shardings=sharding)(numbers(12, 40, sharding=sharding))]
     assert_same(round_trip(store, tree), tree)
     assert_same(restore(store, "c", like(tree), staging_bytes=512), tree)
+
+
+@pytest.mark.parametrize(("kind", "copies", "cuts"), [("device", 0, True), ("pinned_host", 1, False)])
+def test_a_gpus_array_is_staged_with_no_second_copy(store, small_chunks, monkeypatch, kind, copies, cuts):
+    """From a device, JAX's own host copy is staged. From pinned memory, each chunk is copied out of a view."""
+    tree = [numbers(12, 40, sharding=on("x", kind=kind))]
+    with monkeypatch.context() as patch:
+        patch.setattr(transfer, "_platform", lambda source: "gpu")
+        patch.setattr(transfer, "_slicer", slicer := mock.Mock(wraps=transfer._slicer))
+        patch.setattr(transfer, "copy_out", copy_out := mock.Mock(wraps=transfer.copy_out))
+        patch.setattr(np, "copyto", copyto := mock.Mock(wraps=np.copyto))
+        save(store, tree)
+    assert copy_out.call_count > 4
+    assert (copyto.call_count, slicer.called) == (copies * copy_out.call_count, cuts)
+    assert_same(restore(store, "c", like(tree), staging_bytes=1 << 20), tree)
 
 
 def test_an_ambient_mesh_does_not_reach_the_work_on_single_devices(store, small_chunks):

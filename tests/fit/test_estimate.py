@@ -22,7 +22,9 @@ H100 = ["cluster.accelerator=h100", "mesh.expert=8"]
 
 
 @pytest.fixture(autouse=True)
-def clean_shell(monkeypatch):
+def clean_shell_and_no_cuda(monkeypatch):
+    for name in ("jax_cuda12_plugin", "jax_cuda13_plugin"):
+        monkeypatch.setitem(sys.modules, name, None)
     for name in filter(is_captured, list(os.environ)):
         monkeypatch.delenv(name)
 
@@ -33,7 +35,7 @@ def fit_of(*words):
 
 def test_an_estimate_is_labelled_in_text_and_json(capsys):
     assert main(["plan", "olmoe-1b-7b", *H100, "--fit"]) == 0
-    assert re.search(r"Memory of each device, estimate: .*, which fits", capsys.readouterr().out)
+    assert re.search(r"Memory of each device, estimate: .*, which fits\n.*grug-launch\[cuda\]", capsys.readouterr().out)
     assert main(["plan", "olmoe-1b-7b", *H100, "--fit", "--json"]) == 0
     fit = json.loads(capsys.readouterr().out)["fit"]
     assert (fit["method"], fit["fits"]) == ("estimate", True)
@@ -73,7 +75,7 @@ def test_offloaded_state_leaves_the_estimate(switch):
 def test_every_suggested_setting_shrinks_its_item():
     wasteful = ["trainer.model.compute_dtype=float32", "trainer.model.remat=false"]
     advice = [(item, word) for item in fit_of(*wasteful).items for word in item.shrink if "=" in word]
-    assert len({word for _, word in advice}) == 5
+    assert len({word for _, word in advice}) == 6
     for item, word in advice:
         kept = [each for each in wasteful if each.partition("=")[0] not in word]
         after = {each.name: each.bytes for each in fit_of(*kept, word).items}
@@ -84,7 +86,9 @@ def test_every_suggested_setting_shrinks_its_item():
 def test_the_estimate_uses_the_models_own_constants():
     from grug.model.blocks import MAX_SCRATCH_ELEMENTS
     from grug.model.dispatch.rounds import ROUND_FACTOR
+    from grug.model.dispatch.tiling import TILES_PER_EXPERT
 
+    assert TILES_PER_EXPERT == estimate.TILES_PER_EXPERT
     assert (MAX_SCRATCH_ELEMENTS, ROUND_FACTOR) == (estimate.SCRATCH_ELEMENTS, estimate.ROUND_FACTOR)
 
 

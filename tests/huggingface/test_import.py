@@ -33,7 +33,7 @@ def refusal(name, resolved=None):
 
 
 def tokenizer_files(name):
-    return TokenizerFiles(config_for(name).config, os.environ).current(whole=True)
+    return TokenizerFiles(config_for(name).config, os.environ).current()
 
 
 def test_transposing_equals_numpys_at_ragged_sizes():

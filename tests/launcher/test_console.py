@@ -41,3 +41,13 @@ def test_the_progress_line_stays_short_whatever_the_numbers_are():
         "step 1  loss 1e+23  1e+23 tokens/s  dropped 1e+23",
         "step 1  loss not finite  not finite tokens/s  dropped not finite",
     ]
+
+
+def test_a_validation_is_always_shown_and_mfu_stays_on_the_progress_line():
+    errors = io.StringIO()
+    console = Console(3, io.StringIO(), errors)
+    for step, metrics in enumerate([{"mfu": 0.4}, {"eval_loss": 2.0, "eval_bits_per_byte": 0.9}, {}], 1):
+        console.step(step, 1.0, metrics)
+    console.close()
+    assert "validation at step 2: loss 2.000, 0.900 bits per byte\n" in errors.getvalue()
+    assert "step 3/3  1 s/step  MFU 40.0%" in errors.getvalue()

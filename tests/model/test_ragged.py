@@ -12,10 +12,13 @@ from support.meshes import mesh_of, run_once
 from support.ragged import emulated_all_to_all
 from support.tpu import compile_step, dropless_training
 
+from grug.config.env.profiles import uses_ragged_dispatch
+from grug.config.loading import load
 from grug.config.profiles import PROFILES
 from grug.config.schema import LaunchConfig
 from grug.config.sections.cluster import ClusterConfig
-from grug.config.sections.trainer import DataConfig, ModelConfig, TrainerConfig
+from grug.config.sections.data import DataConfig
+from grug.config.sections.trainer import ModelConfig, TrainerConfig
 from grug.model.dispatch import ragged
 from grug.model.routing import Routes
 from grug.train.step import Training
@@ -57,8 +60,10 @@ def dense(x, shares, weights, experts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("groups", [1, 2, 4])
-def test_results_and_gradients_equal_the_dense_layer_however_skewed_the_router(groups, monkeypatch):
+@pytest.mark.parametrize(("groups", "as_on_tpus"), [(1, False), (2, False), (4, False), (1, True), (2, True)])
+def test_results_and_gradients_equal_the_dense_layer_however_skewed_the_router(groups, as_on_tpus, monkeypatch):
+    if as_on_tpus:
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arguments, tpu, default: tpu(*arguments))
     monkeypatch.setattr(jax.lax, "ragged_all_to_all", emulated_all_to_all)
     mesh = mesh_of(**{axis: size for axis, size in (("data", 4 // groups), ("expert", groups)) if size > 1})
     split, own = PartitionSpec(mesh.axis_names), PartitionSpec("expert" if groups > 1 else None)
@@ -87,6 +92,7 @@ def test_results_and_gradients_equal_the_dense_layer_however_skewed_the_router(g
 
 @pytest.mark.slow
 @pytest.mark.both_ends
+@pytest.mark.usefixtures("absent_cudnn")
 def test_a_535b_step_lowers_for_cuda_with_a_buffer_near_the_size_of_a_devices_own_choices():
     model = ModelConfig(48, 6144, 48, 12, 128, 128_256, 384, 8, 3072, 3072, 2, capacity_factor=None)
     trainer = TrainerConfig(model, DataConfig(batch=11_264, sequence=4096))
@@ -96,6 +102,15 @@ def test_a_535b_step_lowers_for_cuda_with_a_buffer_near_the_size_of_a_devices_ow
     results = {line.rpartition("-> ")[2] for line in text.splitlines() if "@ragged_all_to_all" in line}
     choices = 16 * 4096 * 8
     assert results == {f"tensor<{rows}x3072xbf16>" for rows in (choices, choices * 5 // 4)}
+    assert "ragged_dot" not in text
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "groups", "is_ragged"), [("h100", 8, True), ("h100", 16, False), ("gb200", 16, True)]
+)
+def test_on_gpus_auto_is_ragged_within_an_nvlink_domain(accelerator, groups, is_ragged):
+    words = [f"cluster.accelerator={accelerator}", f"mesh.expert={groups}", "trainer.model.capacity_factor=null"]
+    assert uses_ragged_dispatch(load("qwen3-30b-a3b", words, shell={}).config) == is_ragged
 
 
 TPU_SLICES = pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.meshes import mesh_of, run_once
+from support.models import loss_and_gradients
 from support.ragged import emulated_all_to_all
 
 from grug import shapes
@@ -108,7 +109,7 @@ def dense_loss_and_gradients(model):
 def assert_matches_dense(model, mesh, dtype=jnp.float32, tolerance=1e-4):
     def objective(*arguments):
         loss, routing = Transformer(model, mesh, dtype).loss(*arguments)
-        return loss + routing.imbalance, routing
+        return loss.cross_entropy + routing.imbalance, routing
 
     (loss, routing), grads = run_once(jax.value_and_grad(objective, has_aux=True), *inputs(model))
     expected_loss, expected = dense_loss_and_gradients(model)
@@ -139,7 +140,7 @@ def test_an_expert_group_with_only_padding_changes_no_loss_gradient_or_load(disp
 
     def objective(*arguments):
         loss, routing = Transformer(model, mesh_of(data=2, expert=2)).loss(*arguments)
-        return loss + routing.imbalance, routing
+        return loss.cross_entropy + routing.imbalance, routing
 
     (loss, routing), grads = run_once(jax.value_and_grad(objective, has_aux=True), params, bias, padded)
     expected_loss, expected = dense_loss_and_gradients(FULL)
@@ -159,8 +160,7 @@ def test_skipping_empty_slots_changes_no_loss_gradient_or_drop(monkeypatch):
     for smallest in (packing.SMALLEST_TILE, 1):
         assert not packed.called
         monkeypatch.setattr(packing, "SMALLEST_TILE", smallest)
-        loss = Transformer(model, mesh_of(data=2, expert=2), jnp.float32).loss
-        results.append(run_once(jax.value_and_grad(loss, has_aux=True), *inputs(model)))
+        results.append(loss_and_gradients(Transformer(model, mesh_of(data=2, expert=2)), *inputs(model)))
     assert packed.called and results[0][0][1].dropped > 0
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6), *results)
 

@@ -17,8 +17,9 @@ import grug
 from grug.config.env.profiles import entries_for
 from grug.config.schema import LaunchConfig
 from grug.config.sections.cluster import ClusterConfig
+from grug.config.sections.data import DataConfig
 from grug.config.sections.memory import OffloadConfig
-from grug.config.sections.trainer import DataConfig, ModelConfig, TrainerConfig
+from grug.config.sections.trainer import ModelConfig, TrainerConfig
 from grug.model.transformer import Batch
 from grug.offload import pieces
 from grug.shapes import state_bytes

@@ -72,7 +72,8 @@ def peaks(compiled):
 def dropless_training(accelerator, topology, mesh, **model):
     from grug.config.schema import LaunchConfig
     from grug.config.sections.cluster import ClusterConfig
-    from grug.config.sections.trainer import DataConfig, ModelConfig, TrainerConfig
+    from grug.config.sections.data import DataConfig
+    from grug.config.sections.trainer import ModelConfig, TrainerConfig
     from grug.train.step import Training
 
     cluster = ClusterConfig(accelerator=accelerator, nodes=mesh.size // 4, devices_per_process=4, topology=topology)

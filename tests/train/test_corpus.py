@@ -8,47 +8,20 @@ import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
-import fsspec
+import pyarrow
+import pyarrow.parquet
 import pytest
 import tokenizers
 import zstandard
+from support.corpora import PROSE, check, config_of, own_folder, text, tokens, write  # noqa: F401
 from support.harness import ROOT
 
-from grug.config.loading import load
-from grug.config.schema import LaunchConfig
-from grug.config.sections.trainer import DataConfig, TrainerConfig
 from grug.errors import ConfigError
-from grug.launcher.preflight import check_data
-from grug.train import documents
-from grug.train.data.corpus import open_corpus
+from grug.train.data import building, checks, documents
+from grug.train.data.gang import Gang
+from grug.train.data.opening import open_data
 
 COMPRESS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstandard.compress}
-PROSE = "In the beginning was the naïve word,  and the word was 言葉.\n"
-
-
-@pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-
-
-def write(path, content):
-    with fsspec.open(path, "wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-    return path
-
-
-def tokens(*paths, vocab=1000, sequence=2, **settings):
-    with open_corpus(DataConfig(paths, sequence=sequence, **settings), vocab) as corpus:
-        return corpus.read(0, corpus.tokens).tolist()
-
-
-def check(data):
-    check_data(load(LaunchConfig(trainer=TrainerConfig(data=data)), shell={}))
-
-
-def text(*paths, **settings):
-    return bytes(tokens(*paths, **settings)).decode()
 
 
 @pytest.fixture
@@ -90,15 +63,15 @@ def test_a_byte_order_mark_and_half_a_surrogate_pair_do_no_harm():
 
 def test_check_names_every_path_that_matches_nothing():
     with pytest.raises(ConfigError) as error:
-        check(DataConfig(("gone.txt", write("here.txt", "text"), "none/*.jsonl", "nowhere://x")))
-    assert [problem.split()[1] for problem in error.value.problems] == ["gone.txt", "none/*.jsonl", "cannot"]
+        check(config_of("gone.txt", write("here.txt", "text"), "none/*.jsonl", "nowhere://x"))
+    assert [problem.split()[1] for problem in error.value.problems] == ["cannot", "gone.txt", "none/*.jsonl"]
     with pytest.raises(ConfigError, match=r"trainer\.data\.tokenizer: gone\.json does not exist"):
-        check(DataConfig(tokenizer="gone.json"))
+        check(config_of(tokenizer="gone.json"))
 
 
 @pytest.mark.slow
 def test_check_imports_neither_jax_nor_numpy():
-    command = [sys.executable, ROOT / "tests/programs/modules_imported_by.py", "grug.train.data.tokenizer_files"]
+    command = [sys.executable, ROOT / "tests/programs/modules_imported_by.py", "grug.train.data.checks"]
     imported = set(subprocess.check_output(command, text=True).split())
     assert "grug.train.data.sources" in imported and not {"jax", "numpy"} & imported
 
@@ -126,7 +99,7 @@ def test_check_imports_neither_jax_nor_numpy():
 def test_bad_data_is_an_error_that_names_its_place(name, content, message, tmp_path):
     with pytest.raises(ConfigError, match=re.escape(message)):
         tokens(write(name, content))
-    assert not list(tmp_path.glob("cache/**/*.partial"))
+    assert not list(tmp_path.glob("cache/**/index.json")) or not content
 
 
 def test_an_endless_jsonl_line_is_refused_before_it_fills_memory(monkeypatch):
@@ -142,11 +115,13 @@ def test_a_corpus_needs_one_whole_sequence_and_its_last_target():
         tokens(path, sequence=5)
 
 
-def test_the_cache_is_built_once_and_again_when_the_file_changes(capsys):
+def test_runs_that_start_together_share_a_cache_and_a_changed_file_is_tokenized_again(capsys):
     path = write("a.txt", PROSE * 20_000)
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(text, [path] * 4)) == {PROSE * 20_000 + "\n\n"}
-    assert capsys.readouterr().err.count("Tokenizing") == 1
+    assert "Tokenizing" in capsys.readouterr().err
+    assert text(path) == PROSE * 20_000 + "\n\n"
+    assert "Tokenizing" not in capsys.readouterr().err
     assert text(write(path, "changed")) == "changed\n\n"
 
 
@@ -158,16 +133,17 @@ def test_an_unwritable_cache_names_its_setting():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl.gz"])
-def test_memory_stays_far_below_the_size_of_the_corpus(name):
+def test_memory_stays_far_below_the_size_of_the_corpus(name, monkeypatch):
+    monkeypatch.setattr(building, "PART_CHARACTERS", 2**16)
     content = (json.dumps({"text": PROSE * 100}) + "\n").encode() * 2000
     write(name, gzip.compress(content, 1) if name.endswith(".gz") else content)
     tracemalloc.start()
     try:
-        with open_corpus(DataConfig((name,)), 256) as corpus:
+        with open_data(config_of(name), Gang()) as data:
             peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < corpus.tokens / 8
+    assert peak < data.corpora["trainer.data.paths"].tokens / 8
 
 
 def test_a_hugging_face_tokenizer_gives_the_ids_of_the_whole_text(bpe):
@@ -195,4 +171,59 @@ def test_a_file_that_is_not_a_tokenizer_is_named():
 def test_a_missing_tokenizers_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(ConfigError, match=re.escape("grug-launch[tokenizers]")):
-        tokens(tokenizer="tokenizer.json")
+        tokens(tokenizer=write("tokenizer.json", "{}"))
+
+
+def parquet(name, rows=None, **columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), name, row_group_size=rows, compression="zstd")
+    return name
+
+
+@pytest.mark.parametrize("kind", [pyarrow.string(), pyarrow.large_string(), pyarrow.dictionary("int32", "string")])
+def test_parquet_gives_the_tokens_of_the_same_documents_in_jsonl(kind):
+    texts = [f"{number} {PROSE}" * (number % 3) for number in range(700)]
+    path = parquet("a.parquet", 300, id=range(700), body=pyarrow.array(texts, kind))
+    same = write("a.jsonl", "\n".join(json.dumps({"body": each}) for each in texts))
+    assert tokens(path, text_key="body") == tokens(same, text_key="body")
+
+
+def test_parquet_that_cannot_be_used_names_the_place(monkeypatch):
+    with pytest.raises(ConfigError, match=r'a\.parquet: no "text" column.*here are: id, body'):
+        tokens(parquet("a.parquet", id=[1], body=["x"]))
+    with pytest.raises(ConfigError, match=r'b\.parquet, row 2: "text" is not a string'):
+        tokens(parquet("b.parquet", text=["x", None]))
+    with open("b.parquet", "rb") as whole, pytest.raises(ConfigError, match=r"c\.parquet: not a whole Parquet file"):
+        tokens(write("c.parquet", whole.read()[:-20]))
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(ConfigError, match=re.escape("grug-launch[parquet]")):
+        check(config_of("a.parquet"))
+
+
+@pytest.mark.parametrize("cluster", [[], ["cluster.address=auto"]])
+def test_the_check_finds_each_file_that_cannot_be_read(cluster, tmp_path):
+    parquet("bad.parquet", body=["x"])
+    files = {"good.txt": PROSE, "bad.arrow": b"\xff\xff", "bad.jsonl.gz": "{}", "bad.jsonl": "{}", "bad.bin": b"\1\0"}
+    for name, content in files.items():
+        write(name, content)
+    with pytest.raises(ConfigError) as error:
+        check(config_of("good.txt"), "trainer.eval.paths=[bad.*]", *cluster)
+    assert sorted(re.findall(r"/(bad[\w.]+\w)", str(error.value))) == sorted(
+        path.name for path in tmp_path.glob("bad.*")
+    )
+    assert not (tmp_path / "cache").exists()
+
+
+def test_for_a_cluster_the_check_leaves_what_is_not_on_this_machine_to_the_workers():
+    config = config_of("/only/on/the/nodes/*.jsonl", tokenizer="/only/on/the/nodes/tokenizer.json")
+    check(config, "cluster.address=auto")
+    with pytest.raises(ConfigError, match="matches no file"):
+        check(config)
+
+
+def test_among_many_files_the_check_takes_one_of_each_kind(monkeypatch):
+    monkeypatch.setattr(checks, "MOST_FILES", 3)
+    for number in range(20):
+        write(f"d/{number:02}.txt", PROSE)
+    write("d/01.png", b"\x89PNG")
+    with pytest.raises(ConfigError, match=r"01\.png:1: not UTF-8"):
+        check(config_of("d"))

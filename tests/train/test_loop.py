@@ -1,17 +1,22 @@
 """The loop in one process. Whole launches are tested with the launcher."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import jax
 import numpy as np
+import optax
 import pytest
-from support.meshes import mesh_of
+from support.meshes import mesh_of, run_once
 
 from grug.config.schema import LaunchConfig
-from grug.config.sections.trainer import DataConfig, ModelConfig, OptimizerConfig, TrainerConfig
+from grug.config.sections.data import DataConfig, EvalConfig
+from grug.config.sections.trainer import ModelConfig, OptimizerConfig, TrainerConfig
 from grug.errors import RunFailed
+from grug.model.transformer import Transformer
 from grug.train.compiler import QUICK_CPU_OPTIONS
 from grug.train.loop import train
+from grug.train.validation import is_due
 
 pytestmark = pytest.mark.slow
 
@@ -29,14 +34,18 @@ def least_compilation():
 class RecordingWorker:
     """Keeps each step's metrics, and a host copy of its state to resume from."""
 
-    rank = 0
+    rank, world_size = 0, 1
 
     def __init__(self, mesh, steps, restored=None):
         self.config, self.mesh, self._steps, self._restored = CONFIG, mesh, steps, restored
+        self.last_step = steps[-1]
         self.metrics, self.saved, self.states = [], [], []
 
     def track(self, *_, **__):
         pass
+
+    def phase(self, name, timeout):
+        return nullcontext()
 
     def restore_or_init(self, init_state, like):
         if self._restored is None:
@@ -94,3 +103,26 @@ def test_a_diverged_step_ends_the_run():
     with pytest.raises(RunFailed, match=r"diverged at step \d+.*learning_rate"):
         train(worker)
     assert all(np.isfinite(metrics["grad_norm"]) for metrics in worker.metrics[:-1])
+
+
+def test_validation_scores_every_token_once_with_no_drops_and_changes_no_loss(unbroken, tmp_path):
+    (tmp_path / "held-out.txt").write_text(text := "The naïve reader of a manual skips the notes. " * 7)
+    data, held_out = replace(CONFIG.trainer.data, cache_dir=str(tmp_path)), EvalConfig((f"{tmp_path}/held-out.txt",), 4)
+    worker = RecordingWorker(unbroken[0].mesh, range(1, 11))
+    worker.config = replace(CONFIG, trainer=replace(CONFIG.trainer, data=data, eval=held_out))
+    assert worker.losses() == unbroken[1][:10]
+    assert [step for step, metrics in enumerate(worker.metrics, 1) if "eval_loss" in metrics] == [4, 8, 10]
+
+    ids, state, last = np.array(list(f"{text}\n\n".encode())), worker.saved[-1], worker.metrics[-1]
+    inputs = np.pad(ids[:-1], (0, -(len(ids) - 1) % 32)).reshape(-1, 32)
+    ample = Transformer(replace(MODEL, capacity_factor=8.0), mesh_of(data=1))
+    logits, _ = run_once(ample.logits, state.params, state.router_bias, inputs, np.ones_like(inputs, bool))
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits.reshape(-1, 256)[: len(ids) - 1], ids[1:])
+    assert len(inputs) > 8 and last["dropped"] > 0
+    assert last["eval_loss"] == pytest.approx(float(losses.mean()), rel=1e-5)
+    assert last["eval_bits_per_byte"] == pytest.approx(last["eval_loss"] / np.log(2))
+
+
+def test_a_validation_whose_step_is_skipped_comes_with_the_next_step():
+    trainer = TrainerConfig(eval=EvalConfig(("a",), 4))
+    assert [is_due(trainer, before, step, 99) for before, step in ((2, 3), (3, 6), (6, 7))] == [False, True, False]

@@ -35,7 +35,9 @@ def test_a_resume_on_other_text_of_the_same_size_says_so(cli):
     (cli.folder / "text.txt").write_text("one fish, two fish. " * 99)
     cli.run(*settings, "run.steps=1")
     (cli.folder / "text.txt").write_text("red fish, old fish. " * 99)
-    assert "warning: the corpus has changed since the checkpoint" in cli.run(*settings, "run.steps=2")
+    assert "warning: trainer.data.paths: the corpus has changed since the checkpoint" in cli.run(
+        *settings, "run.steps=2"
+    )
 
 
 def test_tracked_states_that_differ_are_warned_of_on_another_process_count(cli):

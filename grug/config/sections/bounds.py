@@ -20,4 +20,5 @@ class Bounds:
 
 Positive = Annotated[int, Bounds(at_least=1)]
 Count = Annotated[int, Bounds(at_least=0)]
+AtLeastZero = Annotated[float, Bounds(at_least=0)]
 Timeout = Annotated[Duration, Bounds(above=0)]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from grug.config.sections.trainer import BYTE_VOCAB
+from grug.config.sections.data import BYTE_VOCAB
 from grug.errors import ConfigError
 from grug.pretrained.base import CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG
 from grug.pretrained.end_token import declared_end_token

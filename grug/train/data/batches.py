@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from grug.config.sections.trainer import DataConfig
+from grug.config.sections.data import DataConfig
 from grug.model.transformer import Batch
 from grug.train.data.corpus import READ_THREADS, Corpus
 from grug.train.data.mixture import Mixture

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from grug.config.sections.trainer import BYTE_TOKENIZER, BYTE_VOCAB, TrainerConfig
+from grug.config.sections.data import BYTE_TOKENIZER, BYTE_VOCAB
+from grug.config.sections.trainer import TrainerConfig
 from grug.errors import ConfigError, NotHere
 from grug.pretrained.base import TOKENIZER
 from grug.pretrained.end_token import USUAL_NAMES, declared_end_token

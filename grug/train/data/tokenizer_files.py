@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from grug.checkpoint.manager import split_path
 from grug.config.env.passwords import mask_passwords
 from grug.config.schema import LaunchConfig
-from grug.config.sections.trainer import BYTE_TOKENIZER
+from grug.config.sections.data import BYTE_TOKENIZER
 from grug.errors import ConfigError, GrugError, StorageError
 from grug.pretrained.base import BESIDE_TOKENIZER, TOKENIZER
 from grug.pretrained.folders import is_on_hub, is_on_web, open_folder
