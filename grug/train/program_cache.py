@@ -52,8 +52,11 @@ def compiled_step(training: Training, config: LaunchConfig, mesh: Mesh, source: 
         cache.count(True)
         return step
     del step
-    began = time.monotonic()
-    compiled = training.step.lower(*training.abstract_inputs()).compile()
+    began, lowered = time.monotonic(), training.step.lower(*training.abstract_inputs())
+    hits, compiled = cache.hits(), lowered.compile()
+    if cache.hits() > hits:
+        # Serializing a program that was itself loaded leaves out its kernels, at least on CPUs, with no error.
+        return compiled
     try:
         cache.store(key, pickle.dumps(serialize_executable.serialize(compiled)), time.monotonic() - began)
     except (ValueError, NotImplementedError, RuntimeError, TypeError, pickle.PicklingError):
@@ -74,10 +77,11 @@ def _load(entry: bytes | None, mesh: Mesh) -> Callable[..., Any] | None:
 
 def _key(config: LaunchConfig, mesh: Mesh, source: str) -> str:
     devices = list(mesh.devices.flat)
-    client = devices[0].client
+    client, trainer = devices[0].client, config.trainer
     made_of = [
         source,
-        [asdict(config.trainer), asdict(config.offload), config.run.steps, config.run.seed],
+        [asdict(trainer.model), asdict(trainer.optimizer), asdict(config.offload)],
+        [trainer.data.batch, trainer.data.sequence, trainer.data.microbatches],
         [config.cluster.accelerator, config.cluster.nodes, config.cluster.slices, config.cluster.topology],
         [os.environ.get(name) for name in FLAG_VARIABLES],
         jax.config.values,

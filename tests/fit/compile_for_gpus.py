@@ -29,9 +29,7 @@ def compiled(preset, *words):
     fit = check_fit(plan(load(preset, [*cut(preset)[1:], *words], shell={})))
     assert fit.method == "compiled", fit.basis
     estimate = sum(item.bytes for item in fit.items)
-    print(
-        f"\n{preset} {' '.join(words)}: {fit.device_bytes / GiB:.1f} GiB, estimate {estimate / fit.device_bytes - 1:+.0%}"
-    )
+    print("\n", preset, *words, f"{fit.device_bytes / GiB:.1f} GiB, estimate {estimate / fit.device_bytes - 1:+.0%}")
     return fit.device_bytes, estimate
 
 

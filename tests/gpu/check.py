@@ -25,7 +25,7 @@ from grug.text import allocator_text, columns
 
 PROGRAMS = Path(__file__).parent / "programs"
 ONE_DEVICE = [LOCAL, "cluster.processes_per_node=1", "cluster.devices_per_process=1", "mesh.expert=1"]
-# 285M parameters, in arrays that are larger than a checkpoint's chunks.
+# 280M parameters, in arrays that are larger than a checkpoint's chunks.
 MODEL = [
     "trainer.model={layers: 4, hidden: 1024, heads: 8, kv_heads: 4, head_dim: 128, vocab: 32000, experts: 16}",
     *("trainer.model.expert_hidden=1024", "trainer.model.remat=true", "trainer.data={batch: 16, sequence: 2048}"),
@@ -93,9 +93,10 @@ class Checks:
         cli("stop", cli.run_dir)
         run.finish(75)
         report = cli.report()
+        waited = report["snapshots"]["median_blocked_seconds"]
         yield (
             "snapshot",
-            f"{size(report['snapshots']['bytes'])}, training waited {report['snapshots']['median_blocked_seconds']:.3f} s",
+            f"{size(report['snapshots']['bytes'])}, training waited {waited:.3f} s",
         )
         yield "kill", f"training again within {seconds:.1f} s, from {report['recoveries'][0]['source']}"
         stopped_at = cli.saved_steps()[-1]
@@ -123,9 +124,10 @@ class Checks:
             "dropless", "run.steps=20", "checkpoint.at_end=false", "trainer.data.microbatches=2", *words
         ).finish()
         first, *_, last = self.cli.report()["steps"]
+        took = f"{1000 * last['seconds']:.0f} ms a step"
         yield (
             "dropless",
-            f"in 2 microbatches, by document: loss {first['loss']:.2f} to {last['loss']:.2f}, {1000 * last['seconds']:.0f} ms a step",
+            f"in 2 microbatches, by document: loss {first['loss']:.2f} to {last['loss']:.2f}, {took}",
         )
         assert last["loss"] < first["loss"] - 0.5 and last["dropped"] == 0
 
@@ -136,7 +138,7 @@ class Checks:
             "out of memory",
             f"reported as {failure['kind']} in {failure['memory']} memory, for {size(failure['bytes'] or 0)}",
         )
-        assert (failure["kind"], failure["memory"]) == ("oom", "device" if self.has_gpu else "host")
+        assert (failure["kind"], failure["memory"]) == ("oom", "device")
 
     def in_one_process(self):
         # Autotuning's scratch would count in the peak.
@@ -156,9 +158,10 @@ class Checks:
         if self.has_gpu:
             fit = self.cli.json("plan", *words, "--fit")["fit"]
             estimate = sum(item["bytes"] for item in fit["items"])
+            peak = size(found["peak"])
             yield (
                 "--fit",
-                f"{fit['method']} {size(fit['device_bytes'])}, by shapes {size(estimate)}, measured {size(found['peak'])}",
+                f"{fit['method']} {size(fit['device_bytes'])}, by shapes {size(estimate)}, measured {peak}",
             )
             assert abs(fit["device_bytes"] / found["peak"] - 1) < 0.15, "--fit is more than 15% from the peak"
         assert max(found["attention"]) < 0.03, "fused attention does not agree with the plain one"
@@ -166,7 +169,7 @@ class Checks:
 
 
 def _save_text(save):
-    return f"{size(save['bytes'])} in {save['total_seconds']:.2f} s, of which training waited {save['blocked_seconds']:.2f} s"
+    return f"{size(save['bytes'])} in {save['total_seconds']:.2f} s; training waited {save['blocked_seconds']:.2f} s"
 
 
 def main(rehearse):

@@ -60,8 +60,11 @@ def test_the_built_in_step_is_loaded_untraced_until_its_config_or_its_code_chang
 
     traced, missed, losses = run("first")
     assert traced and missed
-    assert run("again") == (False, False, losses)
-    step.write_text(step.read_text().replace('"loss": loss,', '"loss": 2 * loss,'))
+    assert run("longer", "run.steps=4")[:2] == (False, False)
+    # A setting that is in the key and not in the program. The step is then traced, and found by its text.
+    assert run("found", "trainer.model.dropless_dispatch=rounds")[::2] == (True, losses)
+    assert run("found again", "trainer.model.dropless_dispatch=rounds")[1:] == (False, losses)
+    step.write_text(step.read_text().replace('"loss": loss.', '"loss": 2 * loss.'))
     assert run("edited") == (True, True, [2 * loss for loss in losses])
     traced, missed, others = run("faster", "trainer.optimizer.learning_rate=0.1")
     assert traced and missed and others[0] == 2 * losses[0] and others[2] != 2 * losses[2]

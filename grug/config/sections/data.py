@@ -125,7 +125,6 @@ def _mixture_problems(data: DataConfig) -> Iterator[Problem]:
                 yield f"{key}.weight_from_step.{step}", f"{key}.weight_from_step has the step {step}. The first is 1."
     for step, weights in data.stages().items():
         if not weights:
-            name = next((name for name, each in data.sources.items() if step in each.weight_from_step), None)
-            key = f"trainer.data.sources.{name}.weight_from_step.{step}"
-            key = key if name else f"trainer.data.sources.{next(iter(data.sources))}.weight"
+            changed = [f"{n}.weight_from_step.{step}" for n, s in data.sources.items() if step in s.weight_from_step]
+            key = "trainer.data.sources." + (changed[0] if changed else f"{next(iter(data.sources))}.weight")
             yield key, f"Every weight in trainer.data.sources is 0 at step {step}. Give one source more."

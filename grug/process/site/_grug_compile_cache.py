@@ -51,7 +51,13 @@ def store(key: str, entry: bytes, seconds: float) -> None:
         _request({"type": "StoreProgram", "key": key, "size": len(entry), "seconds": seconds}, entry)
 
 
+def hits() -> int:
+    """How many programs this thread has loaded."""
+    return getattr(_compiling, "hits", 0)
+
+
 def count(hit: bool) -> None:
+    _compiling.hits = hits() + hit
     _request({"type": "ProgramLookedUp", "hit": hit})
 
 
