@@ -21,7 +21,7 @@ from goodput.assumptions import Assumptions
 import grug
 from grug.train.data.batches import training_batches
 from grug.train.data.gang import Gang
-from grug.train.data.opening import open_data
+from grug.train.data.opening import DataOpener
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import s3
@@ -44,7 +44,10 @@ def main(latency: float, steps: int) -> None:
         data = replace(hero.trainer.data, sources=sources, batch=rows, cache_dir=f"{cloud.url}/cache")
         config = grug.LaunchConfig(run=grug.RunConfig(dir=folder), trainer=replace(hero.trainer, data=data))
         sharding = jax.NamedSharding(jax.make_mesh((1,), ("data",)), jax.P("data"))
-        with open_data(config, Gang()) as opened, training_batches(opened.corpora, data, 0, sharding) as batches:
+        with (
+            DataOpener(config, Gang()).open() as opened,
+            training_batches(opened.corpora, data, 0, sharding) as batches,
+        ):
             cloud.proxy.latency = latency
             batches.take(1)
             began = time.perf_counter()

@@ -20,7 +20,8 @@ COPY pyproject.toml requirements.lock ./
 # Any other extra would give an image with no accelerator support.
 RUN case "$ACCELERATOR" in cuda | tpu) ;; *) echo "ACCELERATOR is cuda or tpu, not $ACCELERATOR" >&2; exit 2 ;; esac \
     && uv pip install --system --no-cache --compile-bytecode --constraint requirements.lock \
-        --requirement pyproject.toml --extra alerts --extra gcs --extra s3 --extra tokenizers --extra "$ACCELERATOR"
+        --requirement pyproject.toml \
+        --extra alerts --extra gcs --extra parquet --extra s3 --extra tokenizers --extra "$ACCELERATOR"
 
 COPY . .
 RUN uv pip install --system --no-cache --compile-bytecode --no-deps . && grug plan tiny

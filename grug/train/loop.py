@@ -9,7 +9,7 @@ from grug.errors import NonFinite
 from grug.train import validation
 from grug.train.data.batches import training_batches
 from grug.train.data.gang import Gang
-from grug.train.data.opening import Record, open_data
+from grug.train.data.opening import DataOpener, Record
 from grug.train.program_cache import compiled_step
 from grug.train.step import Training
 from grug.worker.exchange import exchange
@@ -21,15 +21,17 @@ if TYPE_CHECKING:
 def train(worker: "Worker", source: str | None = None) -> None:
     """With `source`, the digest of the code, the step can come from the compile cache without being traced."""
     config, trainer = worker.config, worker.config.trainer
+    tokenizing = partial(worker.phase, "tokenizing", timeout=config.faults.start_timeout)
+    opener = DataOpener(
+        config, Gang(worker.rank, worker.world_size, config.cluster.ranks_per_node, exchange, tokenizing)
+    )
     training = Training(config, worker.mesh)
+    # The checkpoint's record of the data, if there is one, and then this attempt's.
     records: list[Record] = []
     worker.track("corpus", lambda: records[-1], records.append, skip=lambda: None)
     state = worker.restore_or_init(training.init_state, like=training.abstract_inputs()[0])
-
-    tokenizing = partial(worker.phase, "tokenizing", timeout=config.faults.start_timeout)
-    gang = Gang(worker.rank, worker.world_size, config.cluster.ranks_per_node, exchange, tokenizing)
     with (
-        open_data(config, gang, records[0] if records else None) as data,
+        opener.open(records[0] if records else None) as data,
         training_batches(data.corpora, trainer.data, config.run.seed, training.batch_sharding) as batches,
     ):
         records.append(data.record)

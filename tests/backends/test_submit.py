@@ -76,10 +76,20 @@ def changing_module(tmp_path_factory):
 
 @pytest.mark.both_ends
 def test_a_submitted_run_trains_across_nodes_and_outlives_its_submitter(cli, submit, changing_module):
-    output = submit(*TWO_NODES, *SMALL_MODEL, "run.steps=5", f"cluster.runtime_env.py_modules=[{changing_module}]")
+    for name in "ab":
+        (cli.folder / f"{name}.txt").write_text(f"Some text, of which {name} is the first word. " * 50)
+    output = submit(
+        *TWO_NODES,
+        *SMALL_MODEL,
+        "run.steps=5",
+        "trainer.data.paths=*.txt",
+        f"cluster.runtime_env.py_modules=[{changing_module}]",
+    )
     assert "started: 2 workers" in output or "finished" in output
     assert cli.ended()["state"] == "finished"
     assert [step for step, _ in cli.losses()] == [1, 2, 3, 4, 5]
+    assert len(list(Path(cli.run_dir).glob("tokens/*/*.tokens"))) == 2
+    assert cli("logs", cli.run_dir).count("Tokenizing") == 1
     assert sorted(worker["allocator"]["arenas"] for worker in cli.json("status", cli.run_dir)["workers"]) == [2, 3]
 
 

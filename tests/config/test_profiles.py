@@ -203,7 +203,8 @@ def documented_rows():
     for name, profile in PROFILES.items():
         device = f"{profile.device_memory / GiB:.0f} GiB" if profile.device_memory else "none"
         host = f"{profile.host_memory / GB:.0f} GB" if profile.host_memory else "not set"
-        yield f"| `{name}` | {profile.devices_per_node} | {device} | {host} |"
+        peak = f"{profile.peak_flops / 1e12:,.0f}" if profile.peak_flops else "not set"
+        yield f"| `{name}` | {profile.devices_per_node} | {device} | {host} | {peak} |"
     for entry in all_entries():
         users = ", ".join(name for name, profile in PROFILES.items() if entry in profile.entries) or "ragged, on GPUs"
         yield f"| {users} | `{entry.name}` | `{entry.value}` | {entry.reason} |"

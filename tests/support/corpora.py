@@ -13,7 +13,7 @@ from grug.config.sections.run import RunConfig
 from grug.config.sections.trainer import ModelConfig, TrainerConfig
 from grug.launcher.preflight import check_data
 from grug.train.data.gang import Gang
-from grug.train.data.opening import open_data
+from grug.train.data.opening import DataOpener
 from grug.train.data.sources import PATHS_KEY
 
 PROSE = "In the beginning was the naïve word,  and the word was 言葉.\n"
@@ -37,7 +37,7 @@ def config_of(*paths, vocab=1000, sequence=2, **settings):
 
 
 def read_all(config, gang=None, saved=None):
-    with open_data(config, gang or Gang(), saved) as data:
+    with DataOpener(config, gang or Gang()).open(saved) as data:
         corpus = data.corpora[PATHS_KEY]
         return corpus.read(0, corpus.tokens).tolist()
 

@@ -19,7 +19,7 @@ from support.harness import ROOT
 from grug.errors import ConfigError
 from grug.train.data import building, checks, documents
 from grug.train.data.gang import Gang
-from grug.train.data.opening import open_data
+from grug.train.data.opening import DataOpener
 
 COMPRESS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstandard.compress}
 
@@ -139,7 +139,7 @@ def test_memory_stays_far_below_the_size_of_the_corpus(name, monkeypatch):
     write(name, gzip.compress(content, 1) if name.endswith(".gz") else content)
     tracemalloc.start()
     try:
-        with open_data(config_of(name), Gang()) as data:
+        with DataOpener(config_of(name), Gang()).open() as data:
             peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -9,7 +9,7 @@ from grug.cli.main import main
 from grug.errors import ConfigError
 from grug.huggingface.export.tokenizer import exported_tokenizer
 from grug.train.data.gang import Gang
-from grug.train.data.opening import open_data
+from grug.train.data.opening import DataOpener
 from grug.train.data.tokenizer_files import read_files
 
 WORDS = ["[UNK]", "a", "b", "</s>", "<|endoftext|>", "<|im_end|>", "[SEP]", "[CLS]"]
@@ -80,7 +80,7 @@ def test_the_users_token_must_be_one_token_and_may_lie_beyond_the_bytes():
 
 def test_a_run_keeps_the_token_that_it_began_with_unless_the_user_sets_one(capsys):
     config = config_of(write("a.txt", "a b a"), tokenizer=folder(config={"eos_token_id": 5}))
-    with open_data(config, Gang()) as data:
+    with DataOpener(config, Gang()).open() as data:
         saved = json.loads(json.dumps(data.record))
     folder(config={"eos_token_id": 6})
     assert (read_all(config)[-1], read_all(config, saved=saved)[-1]) == (6, 5)

@@ -13,7 +13,7 @@ from grug.errors import ConfigError, StorageError
 from grug.train.data import building, documents
 from grug.train.data.cache import CorpusFolder
 from grug.train.data.gang import Gang
-from grug.train.data.opening import open_data
+from grug.train.data.opening import DataOpener
 
 LONG = [f"{number} {PROSE * 5}" for number in range(200)]
 EXPECTED = list("".join(f"{each}\n\n" for each in [*LONG, "short"]).encode())
@@ -100,7 +100,7 @@ def test_a_part_that_is_lost_ends_the_attempt_and_is_made_again_alone(made, harm
 
 def test_the_fingerprint_is_that_which_stored_checkpoints_hold(made):
     path = write("a.txt", " ".join(f"w{n * n % 300}" for n in range(100_001)))
-    with open_data(config_of(path), Gang()) as data:
+    with DataOpener(config_of(path), Gang()).open() as data:
         assert data.record["fingerprints"] == {"trainer.data.paths": "450,674 tokens with the checksum 04c24562"}
 
 

@@ -7,7 +7,7 @@ from support.s3 import s3, s3_server  # noqa: F401
 
 from grug.errors import ConfigError
 from grug.train.data.gang import Gang
-from grug.train.data.opening import open_data
+from grug.train.data.opening import DataOpener
 
 IDS = np.arange(6000) * 7 % 1000
 
@@ -53,7 +53,7 @@ def test_a_token_file_that_is_unclear_or_wrong_is_refused_before_a_run(make, set
 
 
 def test_a_file_that_is_cut_short_is_named_before_and_during_a_run(tmp_path):
-    with open_data(config_of(npy("a.npy", IDS)), Gang()) as data:
+    with DataOpener(config_of(npy("a.npy", IDS)), Gang()).open() as data:
         write("a.npy", (tmp_path / "a.npy").read_bytes()[:-8])
         with pytest.raises(ConfigError, match=r"a\.npy is gone or cut short"):
             data.corpora["trainer.data.paths"].read(5990, 10)
@@ -68,7 +68,7 @@ def test_a_row_from_s3_is_one_request_for_its_range_and_outlasts_throttling(s3, 
     open_store(s3.url).write("data/a.bin", IDS.astype("u2").tobytes())
     open_store(s3.url).write("data/b.txt", b"text")
     config = config_of(f"{s3.url}/data", token_dtype="uint16", cache_dir=f"{s3.url}/cache")
-    with open_data(config, Gang()) as data:
+    with DataOpener(config, Gang()).open() as data:
         corpus, before = data.corpora["trainer.data.paths"], len(s3.proxy.requests)
         assert corpus.read(100, 50).tolist() == IDS[100:150].tolist()
         assert [request.headers["range"] for request in s3.proxy.requests[before:]] == ["bytes=200-299"]
@@ -78,3 +78,11 @@ def test_a_row_from_s3_is_one_request_for_its_range_and_outlasts_throttling(s3, 
     for name in s3.env.keys() & {"AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}:
         monkeypatch.setenv(name, s3.env[name] if "URL" in name else "wrong")
     check(config, *(f"env.{name}={s3.env[name]}" for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")))
+
+
+@pytest.mark.slow
+def test_for_a_cluster_a_missing_url_is_an_error_if_the_run_is_on_that_service(s3):  # noqa: F811
+    config = config_of(f"{s3.url}/none/*.bin")
+    check(config, "cluster.address=auto")
+    with pytest.raises(ConfigError, match="matches no file"):
+        check(config, "cluster.address=auto", f"run.dir={s3.url}/run")

@@ -11,7 +11,7 @@ from grug.config.schema import LaunchConfig
 from grug.errors import ConfigError, NotHere, StorageError
 from grug.storage.retry import PATIENCE_SECONDS
 from grug.train.data.documents import read_documents
-from grug.train.data.sources import Source, expand, file_sets
+from grug.train.data.sources import Absent, Source, expand, file_sets
 
 # Every launch pays for the check, so of a corpus with more files it takes this many, and one of each kind.
 MOST_FILES = 1000
@@ -25,19 +25,22 @@ T = TypeVar("T")
 def check_files(config: LaunchConfig, env: Mapping[str, str]) -> None:
     """For a cluster, what this machine cannot reach is left to the workers."""
     problems: list[str] = []
+    # The launcher and the nodes share the service that holds the run directory.
+    scheme, is_url, _ = str(config.run.dir).partition("://")
 
-    def attempt(check: Callable[[], T]) -> T | None:
+    def attempt(check: Callable[[], T], path: str = "") -> T | None:
         try:
             return check()
         except (ConfigError, StorageError) as error:
             if config.cluster.on_this_machine and isinstance(error, StorageError):
                 raise
-            if config.cluster.on_this_machine or not isinstance(error, NotHere | StorageError):
+            is_absent_everywhere = isinstance(error, Absent) and is_url and path.startswith(f"{scheme}://")
+            if config.cluster.on_this_machine or is_absent_everywhere or not isinstance(error, NotHere | StorageError):
                 problems.extend(error.args)
         return None
 
     for files in file_sets(config.trainer):
-        sources = [each for path in files.paths for each in attempt(partial(expand, path, files.key, env)) or ()]
+        sources = [each for path in files.paths for each in attempt(partial(expand, path, files.key, env), path) or ()]
         with ThreadPoolExecutor(_THREADS) as pool:
             list(pool.map(attempt, _checks(_sample(sources), files.text_key, config, env)))
     if problems:

@@ -1,4 +1,4 @@
-"""Opens the corpora of a run, and builds those that the cache lacks. All ranks call `open_data` together.
+"""Opens the corpora of a run, and builds those that the cache lacks. All ranks do that together.
 
 Rank 0 alone lists the files and loads the tokenizer, and tells the others which folder of the cache each corpus has.
 On a restart, that is all that they need.
@@ -48,31 +48,6 @@ class Data:
     record: dict[str, Any]
 
 
-@contextmanager
-def open_data(config: LaunchConfig, gang: Gang, saved: Record | None = None) -> Iterator[Data]:
-    """`saved` is from the checkpoint that the run goes on from."""
-    opener, closed = _Opener(config, gang), threading.Event()
-    data = opener.open(saved)
-    for key, corpus in data.corpora.items():
-        if corpus.tokens < (needed := 2 if key == EVAL_KEY else config.trainer.data.sequence + 1):
-            raise ConfigError(
-                f"{key}: the corpus has {corpus.tokens} tokens, and trainer.data.sequence="
-                f"{config.trainer.data.sequence} needs at least {needed}. Add text, or shorten the sequence."
-            )
-    if saved and gang.rank == 0:
-        _warn_of_changes(saved, data.record)
-
-    def keep_noting_use() -> None:
-        while not closed.wait(_NOTE_USE_SECONDS):
-            opener.note_use()
-
-    threading.Thread(target=keep_noting_use, name="grug-token-cache", daemon=True).start()
-    try:
-        yield data
-    finally:
-        closed.set()
-
-
 def _warn_of_changes(saved: Record, record: dict[str, Any]) -> None:
     before = {PATHS_KEY: saved} if isinstance(saved, str) else saved["fingerprints"]
     for key, now in record["fingerprints"].items():
@@ -82,7 +57,9 @@ def _warn_of_changes(saved: Record, record: dict[str, Any]) -> None:
             say(f"warning: {key}: the corpus has changed since the checkpoint, from {before[key]} to {now}. {effect}")
 
 
-class _Opener:
+class DataOpener:
+    """Making one finds missing files and a wrong tokenizer, and so fails before a restore, which may take minutes."""
+
     def __init__(self, config: LaunchConfig, gang: Gang) -> None:
         self._config, self._trainer, self._gang = config, config.trainer, gang
         self._sets = {each.key: each for each in file_sets(config.trainer)}
@@ -92,13 +69,39 @@ class _Opener:
         self._listed: dict[str, list[Source]] = {}
         self._folders: dict[str, CorpusFolder] = {}
         self._told: dict[str, Any] = {}
+        if gang.rank == 0:
+            self._listed = {key: find_sources(files, os.environ) for key, files in self._sets.items()}
+            _ = self._tokenizer
 
-    def open(self, saved: Record | None) -> Data:
+    @contextmanager
+    def open(self, saved: Record | None = None) -> Iterator[Data]:
+        """`saved` is from the checkpoint that the run goes on from."""
+        data, closed, sequence = self._open(saved), threading.Event(), self._trainer.data.sequence
+        for key, corpus in data.corpora.items():
+            if corpus.tokens < (needed := 2 if key == EVAL_KEY else sequence + 1):
+                raise ConfigError(
+                    f"{key}: the corpus has {corpus.tokens} tokens, and trainer.data.sequence={sequence} "
+                    f"needs at least {needed}. Add text, or shorten the sequence."
+                )
+        if saved and self._gang.rank == 0:
+            _warn_of_changes(saved, data.record)
+
+        def keep_noting_use() -> None:
+            while not closed.wait(_NOTE_USE_SECONDS):
+                self._note_use()
+
+        threading.Thread(target=keep_noting_use, name="grug-token-cache", daemon=True).start()
+        try:
+            yield data
+        finally:
+            closed.set()
+
+    def _open(self, saved: Record | None) -> Data:
         gang = self._gang
         [self._told] = gang.exchange("data/plan", self._plan(saved) if gang.rank == 0 else None)
         for key, told in self._told["corpora"].items():
             self._folders[key] = CorpusFolder(self._cache(told["cache"]).child(told["folder"]))
-        self.note_use()
+        self._note_use()
         indices = {key: folder.index() for key, folder in self._folders.items()}
         missing = gang.exchange("data/missing", [key for key, index in indices.items() if index is None])
         for number, key in enumerate(self._sets):
@@ -119,7 +122,7 @@ class _Opener:
         text_bytes = {key: index["text_bytes"] for key, index in whole.items()}
         return Data(corpora, text_bytes, Separator(**self._told["separator"]), record)
 
-    def note_use(self) -> None:
+    def _note_use(self) -> None:
         """A cache on a disk may be each node's own."""
         for key, folder in self._folders.items():
             if (self._gang.local_rank if os.path.isabs(folder.store.url) else self._gang.rank) == 0:
@@ -142,17 +145,9 @@ class _Opener:
         tokenizer, data = self._tokenizer, self._trainer.data
         separator = choose_separator(self._trainer, tokenizer, self._kept_separator(saved))
         corpora = {}
-        for key, files in self._sets.items():
-            sources = self._listed[key] = find_sources(files, os.environ)
-            made_of = [
-                CACHE_FORMAT,
-                tokenizer.identity,
-                separator.ids,
-                separator.is_token,
-                files.text_key,
-                data.token_dtype,
-            ]
-            folder = _digest([*made_of, [(source.name, source.version) for source in sources]])
+        encoding = [CACHE_FORMAT, tokenizer.identity, separator.ids, separator.is_token, data.token_dtype]
+        for key, sources in self._listed.items():
+            folder = _digest([*encoding, self._sets[key].text_key, [(each.name, each.version) for each in sources]])
             corpora[key] = {"folder": folder, "cache": self._cache_that_has(folder), "sizes": _sizes_digest(sources)}
         trained = {source.name for key, sources in self._listed.items() if key != EVAL_KEY for source in sources}
         if seen := [source.name for source in self._listed.get(EVAL_KEY, ()) if source.name in trained]:

@@ -30,6 +30,10 @@ _CLIENT_OPTIONS = {
 VERSION_FIELDS = ("size", "mtime", "created", "ETag", "etag", "generation", "LastModified", "Last-Modified")
 
 
+class Absent(NotHere):
+    """A path names no file."""
+
+
 @dataclass(frozen=True)
 class FileSet:
     """The files of one corpus, as the config gives them."""
@@ -112,15 +116,11 @@ def reading(name: str, key: str) -> Iterator[None]:
     except (GrugError, MemoryError):
         raise
     except FileNotFoundError:
-        raise _absent(name, f"{key}: {name} does not exist. Check the path.") from None
+        raise Absent(f"{key}: {name} does not exist. Check the path.") from None
     except (PermissionError, IsADirectoryError, NotADirectoryError) as error:
         raise NotHere(f"{key}: cannot read {name}: {error}. Check the path and its permissions.") from None
     except Exception as error:  # Each storage client has exceptions of its own.
         raise StorageError(f"{key}: cannot read {name}: {error}. Check the connection and credentials.") from None
-
-
-def _absent(name: str, message: str) -> ConfigError:
-    return ConfigError(message) if name.startswith(("s3://", "gs://")) else NotHere(message)
 
 
 def expand(pattern: str, key: str, env: Mapping[str, str]) -> list[Source]:
@@ -144,7 +144,7 @@ def expand(pattern: str, key: str, env: Mapping[str, str]) -> list[Source]:
         names = sorted(name for name in files if not (name.endswith(".idx") and f"{name[:-4]}.bin" in files))
         sources = [_source(filesystem, name, files[name], key) for name in names]
     if not sources:
-        raise _absent(pattern, f"{key}: {pattern} matches no file. Check the path.")
+        raise Absent(f"{key}: {pattern} matches no file. Check the path.")
     return sources
 
 
