@@ -2,8 +2,8 @@
 
 python benchmarks/training_step.py [capped] [dropless] [--repeats N]
 
-`grug run` launches each one, so all have the same allocator and are timed alike. Each peer runs in every way that it
-offers on CPUs, and its fastest counts.
+`grug run` launches each one, so all have the same allocator and are timed alike. The peers' layers are
+unrolled, which is faster for both than their default scan, and the fastest peer counts.
 """
 
 import argparse
@@ -71,14 +71,14 @@ def maxtext(folder: Path, python: str, groups: int, *settings: str) -> float:
     model |= {"num_experts_per_tok": TOP_K, "base_mlp_dim": WIDTH, "base_moe_mlp_dim": WIDTH}
     model |= {"max_target_length": SEQUENCE, "per_device_batch_size": BATCH // DEVICES}
     fixed = "decoder_block=mixtral attention=dot_product dtype=float32 dataset_type=synthetic remat_policy=none"
-    fixed += " load_balance_loss_weight=0.01 learning_rate=3e-5 enable_dropout=false megablox=false"
+    fixed += " load_balance_loss_weight=0.01 learning_rate=3e-5 enable_dropout=false megablox=false scan_layers=false"
     quiet = "enable_goodput_recording=false monitor_goodput=false enable_tensorboard=false log_config=false"
     command = [python, "launch/maxtext_shim.py", *(f"{key}={value}" for key, value in model.items())]
     command += [*fixed.split(), *quiet.split(), "jax_cache_dir=''", "enable_checkpointing=false", *settings]
     return step_seconds(folder, "launch/maxtext-tiny.yaml", f"mesh.expert={groups}", "--", *command)
 
 
-def levanter(folder: Path, python: str, **settings: object) -> float:
+def levanter(folder: Path, python: str) -> float:
     model = {"type": "mixtral", "num_layers": LAYERS, "hidden_dim": HIDDEN, "num_heads": HEADS, "max_seq_len": SEQUENCE}
     model |= {"num_kv_heads": KV_HEADS, "n_routed_experts": EXPERTS, "num_experts_per_tok": TOP_K, "rzl_coef": None}
     model |= {"intermediate_dim": WIDTH, "tokenizer": str(folder), "gradient_checkpointing": False}
@@ -88,7 +88,7 @@ def levanter(folder: Path, python: str, **settings: object) -> float:
     trainer = {"tracker": {"type": "noop"}, "train_batch_size": BATCH, "watch": {"watch_targets": []}}
     config = {
         "data": {"tokenizer": str(folder), "cache_dir": f"{folder}/tokens", "components": {"text": source}},
-        "model": model | settings,
+        "model": model | {"scan_layers": False},
         "optimizer": {"learning_rate": 3e-5},
         "trainer": trainer | {"log_jaxprs": False, "log_xla_hlo": False},
     }
@@ -104,21 +104,17 @@ def main(parts: Sequence[str], repeats: int) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         write_corpus(folder := Path(temporary))
         in_maxtext = partial(maxtext, folder, installed("maxtext"))
-        in_levanter = partial(levanter, folder, installed("levanter"))
-        capped = ("sparse_matmul=false", "capacity_factor=1.25")
         # Levanter's Mixtral drops nothing, and has no expert axis.
         cases = {
             "capped": {
                 "grug": partial(grug, folder, DEVICES, "1.25"),
-                "MaxText": partial(in_maxtext, DEVICES, *capped),
-                "MaxText, layers unrolled": partial(in_maxtext, DEVICES, *capped, "scan_layers=false"),
+                "MaxText": partial(in_maxtext, DEVICES, "sparse_matmul=false", "capacity_factor=1.25"),
             },
             "dropless": {
                 "grug": partial(grug, folder, 1, "null"),
                 "MaxText, every expert": partial(in_maxtext, 1, "sparse_matmul=false"),
                 "MaxText, ragged_dot": partial(in_maxtext, 1, "sparse_matmul=true"),
-                "Levanter": in_levanter,
-                "Levanter, layers unrolled": partial(in_levanter, scan_layers=False),
+                "Levanter": partial(levanter, folder, installed("levanter")),
             },
         }
         for part in parts:

@@ -72,8 +72,8 @@ def test_a_loss_that_is_not_finite_stops_the_run_for_good(cli):
 
 
 def test_a_config_error_in_the_built_in_trainer_is_not_retried(cli):
-    (cli.folder / "bad.jsonl").write_text("{not json\n")
-    assert "bad.jsonl" in cli.run(LOCAL, *SMALL_MODEL, "trainer.data.paths=bad.jsonl", code=2)
+    (cli.folder / "bad.jsonl").write_text('{"text": "The launcher reads no further."}\n{not json\n')
+    assert "bad.jsonl:2" in cli.run(LOCAL, *SMALL_MODEL, "trainer.data.paths=bad.jsonl", code=2)
     assert cli.status()["attempts"] == 1
 
 
