@@ -40,7 +40,7 @@ class Console:
         self._dropped_lines = 0
         self._recent_seconds: deque[float] = deque(maxlen=20)
         self._recent_mfu: deque[float] = deque(maxlen=20)
-        self._last_eval_loss: float | None = None
+        self._has_just_validated = False
         self._progress = ""
         self._last_warning = ""
         self._shown_at = float("-inf")
@@ -63,12 +63,7 @@ class Console:
         self._recent_seconds.append(seconds)
         if isinstance(mfu := metrics.get("mfu"), int | float):
             self._recent_mfu.append(mfu)
-        if isinstance(held_out := metrics.get("eval_loss"), int | float):
-            bits = metrics.get("eval_bits_per_byte")
-            per_byte = f", {loss_text(bits)} bits per byte" if isinstance(bits, int | float) else ""
-            if held_out != self._last_eval_loss:
-                self.say(f"validation at step {step}: loss {loss_text(held_out)}{per_byte}")
-            self._last_eval_loss = held_out
+        self._show_validation(step, metrics)
         now = time.monotonic()
         if step != self._total_steps and now - self._shown_at < (
             _REDRAW_SECONDS if self._terminal else _PLAIN_LINE_SECONDS
@@ -81,6 +76,14 @@ class Console:
             self._print("", self._stderr, self._errors, _MOST_QUEUED_OUTPUT)
         else:
             self.say(line)
+
+    def _show_validation(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """A loop that reports one in every step gets a line only for its first and its last."""
+        loss, bits = metrics.get("eval_loss"), metrics.get("eval_bits_per_byte")
+        if isinstance(loss, int | float) and (not self._has_just_validated or step == self._total_steps):
+            per_byte = f", {loss_text(bits)} bits per byte" if isinstance(bits, int | float) else ""
+            self.say(f"validation at step {step}: loss {loss_text(loss)}{per_byte}")
+        self._has_just_validated = loss is not None
 
     def end_progress(self) -> None:
         """Leave the progress line standing."""

@@ -7,7 +7,7 @@ from jax import Array
 
 from grug.config.sections.trainer import ModelConfig
 from grug.model.blocks import rms_norm
-from grug.model.kernels import cudnn, plain
+from grug.model.kernels import cudnn, plain, splash
 from grug.model.parameters import Params
 from grug.shapes import Kernel
 
@@ -45,13 +45,10 @@ def attention(model: ModelConfig, kernel: Kernel, layer: Params, x: Array, posit
 
     queries, keys = (_rotate(heads(name, model.qk_norm), positions) for name in ("query", "key"))
     inputs = queries, keys, heads("value", "none"), positions.documents
-    if kernel == "splash":
-        # Importing Pallas would add to every start on other hardware.
-        from grug.model.kernels import splash
-
-        mixed = splash.attend(*inputs)
+    if kernel == "plain":
+        mixed = plain.attend(*inputs, positions.mask)
     else:
-        mixed = cudnn.attend(*inputs) if kernel == "cudnn" else plain.attend(*inputs, positions.mask)
+        mixed = (cudnn if kernel == "cudnn" else splash).attend(*inputs)
     return mixed.reshape(batch, sequence, -1) @ layer["attention_out"]
 
 

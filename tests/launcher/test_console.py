@@ -43,7 +43,7 @@ def test_the_progress_line_stays_short_whatever_the_numbers_are():
     ]
 
 
-def test_a_validation_is_always_shown_and_mfu_stays_on_the_progress_line():
+def test_a_validation_is_shown_at_once_and_mfu_stays_on_the_progress_line():
     errors = io.StringIO()
     console = Console(3, io.StringIO(), errors)
     for step, metrics in enumerate([{"mfu": 0.4}, {"eval_loss": 2.0, "eval_bits_per_byte": 0.9}, {}], 1):

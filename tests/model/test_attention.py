@@ -23,6 +23,14 @@ MODEL = ModelConfig(1, 16, 4, 2, 128, vocab=40, experts=2, top_k=2, expert_hidde
 END = 7
 
 
+@pytest.fixture
+def interpreted(monkeypatch):
+    from jax.experimental.pallas.ops.tpu import splash_attention
+
+    make = partial(splash_attention.make_splash_mha_single_device, interpret=True)
+    monkeypatch.setattr(splash_attention, "make_splash_mha_single_device", make)
+
+
 def inputs(rows, sequence):
     random = np.random.default_rng(0)
     params = {name: random.normal(w.std is None, 0.2, w.shape).astype("f4") for name, w in weights(MODEL).items()}
@@ -50,9 +58,7 @@ def test_a_document_gets_the_logits_that_it_has_alone():
 
 @pytest.mark.slow
 @pytest.mark.both_ends
-def test_a_model_with_splash_has_the_loss_and_gradients_of_the_plain_one(monkeypatch):
-    make = partial(splash.splash.make_splash_mha_single_device, interpret=True)
-    monkeypatch.setattr(splash.splash, "make_splash_mha_single_device", make)
+def test_a_model_with_splash_has_the_loss_and_gradients_of_the_plain_one(interpreted, monkeypatch):
     monkeypatch.setattr(splash, "BLOCK", 128)
     # The kernel changes how gradients are summed over devices, so both axes are wide and weights are sharded.
     monkeypatch.setattr("grug.shapes.MIN_SHARDED_ELEMENTS", 1000)
@@ -63,7 +69,7 @@ def test_a_model_with_splash_has_the_loss_and_gradients_of_the_plain_one(monkeyp
 
 @pytest.mark.slow
 @pytest.mark.parametrize("with_documents", [False, True])
-def test_each_way_of_computing_attention_agrees_with_a_dense_mask(with_documents, monkeypatch):
+def test_each_way_of_computing_attention_agrees_with_a_dense_mask(with_documents, interpreted, monkeypatch):
     random = np.random.default_rng(0)
     queries, grad, keys, values = (random.normal(size=(2, 256, n, 128)).astype("f4") for n in (4, 4, 2, 2))
     documents = np.cumsum(random.random((2, 256)) < 0.02, axis=1, dtype=np.int32) if with_documents else None
@@ -84,8 +90,6 @@ def test_each_way_of_computing_attention_agrees_with_a_dense_mask(with_documents
     found.append(outcome(partial(cudnn.attend, documents=documents)))
     found.append(outcome(partial(plain.attend, documents=documents, mask=np.ones((2, 256), bool))))
     if not with_documents:
-        make = partial(splash.splash.make_splash_mha_single_device, interpret=True)
-        monkeypatch.setattr(splash.splash, "make_splash_mha_single_device", make)
         found.append(outcome(partial(splash.attend, documents=None)))
     for each in found:
         jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), each, expected)

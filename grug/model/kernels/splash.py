@@ -5,7 +5,6 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 # MaxText's default, which fits the vector memory of every TPU that has a profile.
 BLOCK = 512
@@ -13,6 +12,9 @@ _BLOCK_NAMES = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_d
 
 
 def attend(queries: Array, keys: Array, values: Array, documents: Array | None) -> Array:
+    # Importing Pallas would add to every start on other hardware.
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
     _, sequence, heads, head_dim = queries.shape
     sizes = splash.BlockSizes(**dict.fromkeys(_BLOCK_NAMES, math.gcd(sequence, BLOCK)))  # type: ignore[arg-type]
     mask = splash.MultiHeadMask([splash.CausalMask((sequence, sequence))] * heads)

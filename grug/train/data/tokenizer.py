@@ -17,7 +17,7 @@ from grug.pretrained.end_token import USUAL_NAMES, declared_end_token
 # A tokenizer takes hundreds of bytes of memory for each character that it is given.
 PIECE_CHARACTERS = 2**14
 # It shares the pieces of a batch among all cores.
-BATCH_CHARACTERS = max(16, 4 * (os.cpu_count() or 1)) * PIECE_CHARACTERS
+BATCH_CHARACTERS = max(16, 2 * (os.cpu_count() or 1)) * PIECE_CHARACTERS
 BLANK_LINE = "\n\n"
 UP_TO_LAST_WORD = re.compile(r".*\S(?= \S)", re.DOTALL)
 KEY = "trainer.data.tokenizer"
