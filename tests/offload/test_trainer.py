@@ -81,6 +81,7 @@ def test_the_switches_take_their_state_off_a_tpu_and_the_host_holds_one_copy(cou
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("absent_cudnn")
 def test_a_535b_step_with_everything_offloaded_lowers_for_cuda():
     model = ModelConfig(48, 6144, 48, 12, 128, 128_256, 384, 8, 3072, 3072, 2, remat=False)
     trainer = TrainerConfig(model, DataConfig(batch=11_264, sequence=4096))
