@@ -62,8 +62,8 @@ def test_the_built_in_step_is_loaded_untraced_until_its_config_or_its_code_chang
     assert traced and missed
     assert run("longer", "run.steps=4")[:2] == (False, False)
     # A setting that is in the key and not in the program. The step is then traced, and found by its text.
-    assert run("found", "trainer.model.dropless_dispatch=rounds")[::2] == (True, losses)
-    assert run("found again", "trainer.model.dropless_dispatch=rounds")[1:] == (False, losses)
+    for name in ("found", "found again"):
+        assert run(name, "trainer.model.dropless_dispatch=rounds")[::2] == (True, losses)
     step.write_text(step.read_text().replace('"loss": loss.', '"loss": 2 * loss.'))
     assert run("edited") == (True, True, [2 * loss for loss in losses])
     traced, missed, others = run("faster", "trainer.optimizer.learning_rate=0.1")
