@@ -17,7 +17,7 @@ _OPAQUE_CALLS = "--xla_gpu_mock_custom_calls=true"
 
 
 class _Gpu(NamedTuple):
-    """From NVIDIA's data sheets. These steer the compiler's choice of kernels, and hardly its use of memory."""
+    """Nominal figures. They steer the compiler's choice of kernels, and hardly its use of memory."""
 
     capability: int
     multiprocessors: int

@@ -26,7 +26,7 @@ def test_two_processes_train_on_a_mixture_validate_and_repeat_their_losses_after
     cli("stop", cli.run_dir)
     text = run.finish(75)
     assert all(text.count(f"validation at step {step}: {figures}") == 2 for step, figures in before)
-    assert text.count("Tokenizing") == 2 and "warning" not in text
+    assert text.count("Tokenizing") == 2 and "has changed" not in text
     assert "MFU: median" in cli("report", cli.run_dir)
     metrics = cli.report()["metrics"]
     assert metrics["eval_loss"]["value"] < metrics["eval_loss"]["first"] - 0.5

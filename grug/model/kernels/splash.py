@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-# MaxText's default, which fits the vector memory of every TPU that has a profile.
+# As in MaxText's base config.
 BLOCK = 512
 _BLOCK_NAMES = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
 
