@@ -64,9 +64,9 @@ def loss_text(loss: float | None) -> str:
     return f"{loss:.3f}" if loss is not None and (loss == 0 or 0.01 <= abs(loss) < 1000) else number(loss)
 
 
-def mfu_text(mfu: float) -> str:
-    """A user's own metric of that name may be a percentage already."""
-    return f"{mfu:.1%}" if 0 <= mfu <= 1 else number(mfu)
+def share_text(share: float) -> str:
+    """A user's own metric, such as `mfu` or `dropped`, may be a percentage or a count."""
+    return f"{share:.1%}" if 0 <= share <= 1 else number(share)
 
 
 def spans_of(numbers: Iterable[int]) -> list[tuple[int, int]]:

@@ -5,8 +5,9 @@ import time
 from grug.cli.arguments import Arguments
 from grug.cli.printing import show, show_json
 from grug.errors import EXIT_FINISHED, ConfigError
+from grug.report.outlook import ago
 from grug.storage import open_store
-from grug.text import clock, columns, one_line
+from grug.text import columns, one_line
 from grug.train.data.cache import IN_RUN_DIR, cached_corpora, remove_corpus, users_cache
 
 
@@ -32,7 +33,7 @@ def tokens_command(arguments: Arguments) -> int:
                 corpus["name"][:12],
                 "pruned" if corpus["pruned"] else "whole" if corpus["finished"] else "unfinished",
                 "?" if corpus["tokens"] is None else f"{corpus['tokens']:,}",
-                f"{clock(max(now - corpus['used'], 0))} ago",
+                ago(corpus["used"], now),
                 one_line(corpus["tokenizer"] or "?"),
                 one_line(" ".join(corpus["paths"]) or "?"),
             ]

@@ -176,6 +176,10 @@ def nodes_per_expert_group(cluster: ClusterConfig, mesh: Mapping[str, int]) -> i
     return math.lcm(expert_span(mesh), cluster.devices_per_node) // cluster.devices_per_node
 
 
+def experts_fit_nvlink(cluster: ClusterConfig, mesh: Mapping[str, int]) -> bool:
+    return nodes_per_expert_group(cluster, mesh) <= cluster.profile.nvlink_nodes
+
+
 def layout_problems(cluster: ClusterConfig, mesh: Mapping[str, int]) -> Iterator[Problem]:
     """Checks that only the data axis crosses TPU slices."""
     if mesh.get("data", 1) % cluster.slices:
@@ -195,7 +199,7 @@ def layout_warnings(cluster: ClusterConfig, mesh: Mapping[str, int]) -> Iterator
     if cluster.devices_per_node > profile.devices_per_node:
         usual = f"a {cluster.accelerator} node usually has {profile.devices_per_node}"
         yield "cluster.processes_per_node", f"each node needs {cluster.devices_per_node} GPUs, and {usual}."
-    if nodes_per_expert_group(cluster, mesh) > profile.nvlink_nodes:
+    if not experts_fit_nvlink(cluster, mesh):
         domain = profile.nvlink_nodes * cluster.devices_per_node
         yield (
             "mesh.expert",

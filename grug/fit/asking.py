@@ -7,7 +7,6 @@ import signal
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +26,6 @@ _UNKNOWN_FLAG = re.compile(r"Unknown (command line flag|flags? in XLA_FLAGS).*|I
 _SHOWN_CHARACTERS = 600
 # A rejected flag is named before a long list of the valid ones.
 _KEPT_LINES = 10_000
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """The compiler's figures for one device."""
-
-    device_bytes: int
-    device_limit_bytes: int
-    refusal: str | None = None
-    """The compiler's out-of-memory error."""
 
 
 def ask_compiler(resolved: Resolved, worker_env: Mapping[str, str], offline: Mapping[str, str]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def _absent_gpus(cluster: ClusterConfig) -> Sequence[Any]:
 
     jax.devices()
     xla_client.initialize_pjrt_plugin("cuda")
-    topology = f"1x{cluster.nodes}x{cluster.devices // cluster.nodes}"
+    topology = f"1x{cluster.nodes}x{cluster.devices_per_node}"
     return get_topology_desc(
         cluster.accelerator, "cuda", target_config=target_config(cluster), topology=topology
     ).devices

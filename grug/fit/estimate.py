@@ -63,7 +63,7 @@ def estimate(config: LaunchConfig, mesh: Mapping[str, int]) -> list[Item]:
     name = "one layer's activations" if layers_kept == 1 else "every layer's activations"
     activations = Item(name, working * layers_kept, (*remat, fewer, *tighter, *half))
     scores = Item("attention scores", _scores(config, sequences, width), ("a shorter trainer.data.sequence",))
-    in_layers = [Item("one whole layer and its gradient", layer, (*wider, *half)), _largest([activations], [scores])[0]]
+    in_layers = [Item("one whole layer and its gradient", layer, (*wider, *half)), *_largest([activations], [scores])]
     # Logits, their gradient and a part of the unembedding's are gone when the backward pass reaches a layer.
     logit_bytes = _piece(tokens, model.vocab) * (8 + width) + 7 * model.vocab * model.hidden // 2
     logits = Item("logits", logit_bytes, (fewer,) if tokens * model.vocab <= SCRATCH_ELEMENTS else ())

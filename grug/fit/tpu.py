@@ -4,10 +4,11 @@ import importlib.util
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from grug.config.resolved import Resolved
 from grug.errors import ConfigError
-from grug.fit.asking import Compiled, ask_compiler, first_line
+from grug.fit.asking import ask_compiler, first_line
 
 _OFFLINE = {
     # libtpu otherwise asks the cloud's metadata service what it runs on. The answers do not reach the compiler.
@@ -25,6 +26,16 @@ _OUT_OF_MEMORY = (
     rf"out of memory in memory space hbm\. Used {_SIZE}",
     r"Allocation \(size=(?P<number>[0-9]+)(?P<unit>)\) would exceed memory (?!.*space=[vs]mem)",
 )
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """The compiler's figures for one device."""
+
+    device_bytes: int
+    device_limit_bytes: int
+    refusal: str | None = None
+    """The compiler's out-of-memory error."""
 
 
 def compile_step(resolved: Resolved, worker_env: Mapping[str, str]) -> Compiled:

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 from grug.launcher.output import BackgroundWriter, is_same_file
-from grug.text import clock, count, loss_text, mfu_text, number, only_colours, printable
+from grug.text import clock, count, loss_text, number, only_colours, printable, share_text
 
 _REDRAW_SECONDS = 0.2
 _PLAIN_LINE_SECONDS = 5.0
@@ -110,9 +110,9 @@ class Console:
             f"{number(numbers['tokens'] / seconds)} tokens/s" if "tokens" in numbers else f"{seconds:.3g} s/step"
         )
         if self._recent_mfu:
-            parts.append(f"MFU {mfu_text(statistics.median(self._recent_mfu))}")
+            parts.append(f"MFU {share_text(statistics.median(self._recent_mfu))}")
         if (dropped := numbers.get("dropped")) is not None:
-            parts.append(f"dropped {dropped:.1%}" if 0 <= dropped <= 1 else f"dropped {number(dropped)}")
+            parts.append(f"dropped {share_text(dropped)}")
         if self._total_steps and len(self._recent_seconds) > 1:
             parts.append(f"{clock(max(self._total_steps - step, 0) * seconds)} left")
         return "  ".join(parts)

@@ -8,6 +8,8 @@ from grug.errors import ConfigError
 from grug.pretrained.base import CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG
 
 USUAL_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+# An id that no tokenizer has, which stands for a text when the post-processor is asked what it adds.
+_ANY_TEXT = 2**32 - 1
 
 
 class Declared(NamedTuple):
@@ -41,11 +43,11 @@ def _declarations(tokenizer: Any, files: Mapping[str, str]) -> Iterator[tuple[An
     ):
         for name in names:
             yield _settings(files, name).get(key), f"{key} in {name}"
-    special = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
     if tokenizer.post_processor is not None and tokenizer.get_vocab_size():
         plain = tokenizer.encode([], is_pretokenized=True, add_special_tokens=False)
-        plain.pad(1, pad_id=2**32 - 1)
-        if (last := tokenizer.post_process(plain).ids[-1]) != 2**32 - 1:
+        plain.pad(1, pad_id=_ANY_TEXT)
+        if (last := tokenizer.post_process(plain).ids[-1]) != _ANY_TEXT:
             yield last, f"what {TOKENIZER} puts after a text"
     if len(usual := [name for name in USUAL_NAMES if name in special]) > 1:
         raise ConfigError(

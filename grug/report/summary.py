@@ -18,7 +18,7 @@ from grug.report.metrics import metric_lines, metric_summaries
 from grug.report.recoveries import goodput, recoveries, recovery_line
 from grug.report.status import read_status, status_lines
 from grug.rundir.directory import RunDirectory
-from grug.text import change_text, columns, count, duration, mfu_text
+from grug.text import change_text, columns, count, duration, share_text
 
 WALL_TIME_LABELS = {
     "training": "training",
@@ -133,7 +133,7 @@ def figure_lines(report: dict[str, Any]) -> list[str]:
         median, worst = duration(statistics.median(seconds)), duration(max(seconds))
         lines.append(f"{count(len(steps), 'step')}: median {median}, worst {worst} with compiles")
     if mfu := numbers(steps, "mfu"):
-        lines.append(f"MFU: median {mfu_text(statistics.median(mfu))}")
+        lines.append(f"MFU: median {share_text(statistics.median(mfu))}")
     if (dropped := numbers(steps, "dropped")) and 0 <= min(dropped) <= max(dropped) <= 1:
         lines.append(f"dropped tokens: {statistics.fmean(dropped):.2%} on average, {max(dropped):.2%} at worst")
     if measured := report["host_memory"]["measured_bytes_per_node"]:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
+from grug.checkpoint.cadence import passes_multiple
 from grug.config.sections.trainer import TrainerConfig
 from grug.train.data.batches import Batches
 from grug.train.data.opening import Data
@@ -15,8 +16,7 @@ from grug.train.step import Training, TrainState
 
 def is_due(trainer: TrainerConfig, previous: int, step: int, last_step: int) -> bool:
     """If a step of the cadence is skipped, the next one stands in for it."""
-    every = trainer.eval.every_steps
-    return bool(trainer.eval.paths) and (step == last_step or (every is not None and step // every > previous // every))
+    return bool(trainer.eval.paths) and (step == last_step or passes_multiple(previous, step, trainer.eval.every_steps))
 
 
 def validate(

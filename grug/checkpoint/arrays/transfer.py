@@ -62,8 +62,8 @@ def is_host_memory(sharding: Sharding) -> bool:
 
 
 def copies_made(source: Array) -> int:
-    """How many host copies of a part exist at once while `copy_out` runs with a buffer to fill."""
-    if is_in_place(source):
+    """How many host copies of a part exist at once while a save copies it out."""
+    if is_in_place(source) or arrives_in_own_buffer(source):
         return 1
     # A slice in host memory, numpy's copy of that, and the result.
     return 3 if isinstance(source, jax.Array) and is_host_memory(source.sharding) else 2

@@ -166,7 +166,7 @@ class _Save:
             with ThreadPoolExecutor(transfer.COPY_THREADS, "grug-copy") as copiers:
                 while chunks and not self._failures:
                     held = [chunks.pop()]
-                    cost = _size(held[0]) * _copies(held[0])
+                    cost = _size(held[0]) * transfer.copies_made(held[0].source)
                     self._budget.take(min(cost, self._budget.size))
                     copiers.submit(self._copy if cost <= self._budget.size else self._stream, held, cost)
         except BaseException:
@@ -270,13 +270,9 @@ def _size(chunk: Chunk) -> int:
     return chunk.box.size * chunk.source.dtype.itemsize
 
 
-def _copies(chunk: Chunk) -> int:
-    return 1 if transfer.arrives_in_own_buffer(chunk.source) else transfer.copies_made(chunk.source)
-
-
 def _pool_sizes(chunks: list[Chunk], budget: int) -> list[int]:
     """The sizes of the first chunks that fit in the budget together, leaving room for each thread's temporary copy."""
-    temporary = max((_size(chunk) * (_copies(chunk) - 1) for chunk in chunks), default=0)
+    temporary = max((_size(chunk) * (transfer.copies_made(chunk.source) - 1) for chunk in chunks), default=0)
     sizes, room = [], budget - transfer.COPY_THREADS * temporary
     for chunk in chunks:
         if (room := room - _size(chunk)) < 0:

@@ -1,6 +1,6 @@
 """The variables that an accelerator's profile sets for one config."""
 
-from grug.config.hardware import mesh_sizes, nodes_per_expert_group
+from grug.config.hardware import experts_fit_nvlink, mesh_sizes
 from grug.config.profiles import OVERLAP_LIMIT, Entry
 from grug.config.schema import LaunchConfig
 from grug.errors import ConfigError
@@ -17,10 +17,7 @@ def uses_ragged_dispatch(config: LaunchConfig) -> bool:
     if model.dropless_dispatch == "auto":
         if cluster.profile.platform == "gpu":
             # It needs the least memory, but XLA may refuse a ragged collective that leaves an NVLink domain.
-            return (
-                nodes_per_expert_group(cluster, mesh_sizes(config.mesh, cluster.devices))
-                <= cluster.profile.nvlink_nodes
-            )
+            return experts_fit_nvlink(cluster, mesh_sizes(config.mesh, cluster.devices))
         return cluster.devices / cluster.slices <= cluster.profile.ragged_chips
     # `ragged` is allowed on a slice above the profile's limit, since a later libtpu may compile for it.
     if not cluster.profile.ragged_chips:

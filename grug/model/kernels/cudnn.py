@@ -23,9 +23,9 @@ def attend(queries: Array, keys: Array, values: Array, documents: Array | None) 
 
     @jax.checkpoint
     def from_position(first: Array) -> Array:
-        own, theirs = (jax.lax.dynamic_slice_in_dim(each, first, length, axis=1) for each in (queries, documents))
+        own, own_documents = (jax.lax.dynamic_slice_in_dim(each, first, length, 1) for each in (queries, documents))
         earlier = first + jnp.arange(length)[:, None] >= jnp.arange(sequence)
-        return _fused(own, keys, values, mask=_same(theirs, documents) & earlier)
+        return _fused(own, keys, values, mask=_same(own_documents, documents) & earlier)
 
     return jax.lax.map(from_position, jnp.arange(0, sequence, length)).swapaxes(0, 1).reshape(queries.shape)
 

@@ -9,7 +9,8 @@ from grug.report.html import shares
 from grug.report.html.markup import Markup, alert, heading, join, note, section, table, tag, tiles
 from grug.report.lost_time import cause_text
 from grug.report.nodes import local_time, node_lines
-from grug.text import clock, count, duration, hosts_text, mfu_text, number
+from grug.report.summary import numbers
+from grug.text import clock, count, duration, hosts_text, number, share_text
 
 _TONES = {"running": "good", "finished": "good", "failed": "bad", "lost": "bad"}
 _RECENT_STEPS = 100
@@ -67,8 +68,8 @@ def _figures(report: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
         tokens = report["metrics"].get("tokens", {}).get("value")
         is_rate = isinstance(tokens, int | float) and typical > 0
         yield "Step time", duration(typical), f"{number(tokens / typical)} tokens/s" if is_rate else "recent median"
-        if mfu := [step["mfu"] for step in recent if isinstance(step.get("mfu"), int | float)]:
-            yield "MFU", mfu_text(statistics.median(mfu)), "recent median"
+        if mfu := numbers(recent, "mfu"):
+            yield "MFU", share_text(statistics.median(mfu)), "recent median"
     if report["goodput"] is not None:
         yield "Goodput", f"{report['goodput']:.1%}", f"of {duration(sum(report['wall_seconds'].values()))}"
     if saved := [each["step"] for each in report["checkpoints"]]:

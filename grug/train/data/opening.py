@@ -17,7 +17,7 @@ from typing import Any
 from grug.checkpoint.manager import split_path
 from grug.config.schema import LaunchConfig
 from grug.errors import ConfigError, GrugError, StorageError
-from grug.pretrained.folders import is_on_hub, is_on_web
+from grug.huggingface.locating import is_remote
 from grug.storage import Store, open_store
 from grug.storage.retry import PATIENCE_SECONDS
 from grug.train.data.building import Build, Encoder, say, share_out
@@ -70,7 +70,7 @@ class DataOpener:
         self._folders: dict[str, CorpusFolder] = {}
         self._told: dict[str, Any] = {}
         if gang.rank == 0:
-            self._listed = {key: find_sources(files, os.environ) for key, files in self._sets.items()}
+            self._listed = {key: find_sources(files) for key, files in self._sets.items()}
             _ = self._tokenizer
 
     @contextmanager
@@ -102,15 +102,14 @@ class DataOpener:
         for key, told in self._told["corpora"].items():
             self._folders[key] = CorpusFolder(self._cache(told["cache"]).child(told["folder"]))
         self._note_use()
-        indices = {key: folder.index() for key, folder in self._folders.items()}
-        missing = gang.exchange("data/missing", [key for key, index in indices.items() if index is None])
+        indices = {key: index for key, folder in self._folders.items() if (index := folder.index()) is not None}
+        missing = gang.exchange("data/missing", [key for key in self._folders if key not in indices])
         for number, key in enumerate(self._sets):
             if any(key in keys for keys in missing):
                 indices[key] = self._build(self._sets[key], f"data/{number}")
 
-        whole = {key: index for key, index in indices.items() if index is not None}
-        corpora = {key: self._indexer(key).corpus(index["segments"]) for key, index in whole.items()}
-        fingerprints = {key: index["fingerprint"] for key, index in whole.items()}
+        corpora = {key: self._indexer(key).corpus(indices[key]["segments"]) for key in self._folders}
+        fingerprints = {key: indices[key]["fingerprint"] for key in self._folders}
         if not (self._trainer.data.paths or self._trainer.data.sources):
             corpora[PATHS_KEY] = _python_manual(self._encoder)
             fingerprints[PATHS_KEY] = corpora[PATHS_KEY].fingerprint(self._encoder.dtype)
@@ -119,7 +118,7 @@ class DataOpener:
             "separator": self._told["separator"],
             "tokenizer": self._told["tokenizer"],
         }
-        text_bytes = {key: index["text_bytes"] for key, index in whole.items()}
+        text_bytes = {key: indices[key]["text_bytes"] for key in self._folders}
         return Data(corpora, text_bytes, Separator(**self._told["separator"]), record)
 
     def _note_use(self) -> None:
@@ -165,7 +164,7 @@ class DataOpener:
     def _cache_that_has(self, folder: str) -> str:
         """`own`, or `parent` for a corpus that the run which this one starts from has built."""
         parent = self._config.run.init_from
-        if parent and not (is_on_hub(parent) or is_on_web(parent) or self._trainer.data.cache_dir):
+        if parent and not (is_remote(parent) or self._trainer.data.cache_dir):
             with suppress(GrugError):
                 if CorpusFolder(self._cache("parent").child(folder)).has_index():
                     return "parent"
@@ -182,9 +181,10 @@ class DataOpener:
 
     def _sources(self, key: str) -> list[Source]:
         if key not in self._listed:
-            self._listed[key] = find_sources(self._sets[key], os.environ)
-        if _sizes_digest(self._listed[key]) != self._told["corpora"][key]["sizes"]:
-            raise ConfigError(f"{key}: rank {self._gang.rank} finds other files than rank 0. Give every node the same.")
+            sources, rank = find_sources(self._sets[key]), self._gang.rank
+            if _sizes_digest(sources) != self._told["corpora"][key]["sizes"]:
+                raise ConfigError(f"{key}: rank {rank} finds other files than rank 0. Give every node the same.")
+            self._listed[key] = sources
         return self._listed[key]
 
     def _build(self, files: FileSet, topic: str) -> dict[str, Any]:

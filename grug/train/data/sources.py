@@ -6,6 +6,7 @@ import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import fsspec
@@ -55,7 +56,7 @@ class Source:
     key: str
     """The setting that names it."""
 
-    @property
+    @cached_property
     def name(self) -> str:
         return str(self.filesystem.unstrip_protocol(self.path)).removeprefix("file://")
 
@@ -77,13 +78,13 @@ def file_sets(trainer: TrainerConfig) -> list[FileSet]:
     return [each for each in [*sets, FileSet(EVAL_KEY, trainer.eval.paths, data.text_key)] if each.paths]
 
 
-def find_sources(files: FileSet, env: Mapping[str, str]) -> list[Source]:
+def find_sources(files: FileSet) -> list[Source]:
     """The files of each pattern in turn, sorted by name, so that every node sees the same order."""
     sources: list[Source] = []
     problems: list[str] = []
     for pattern in files.paths:
         try:
-            sources += expand(pattern, files.key, env)
+            sources += expand(pattern, files.key, os.environ)
         except ConfigError as error:
             problems += error.problems
     if problems:

@@ -13,8 +13,9 @@ from grug.config.env.passwords import mask_passwords
 from grug.config.schema import LaunchConfig
 from grug.config.sections.data import BYTE_TOKENIZER
 from grug.errors import ConfigError, GrugError, StorageError
+from grug.huggingface.locating import is_remote
 from grug.pretrained.base import BESIDE_TOKENIZER, TOKENIZER
-from grug.pretrained.folders import is_on_hub, is_on_web, open_folder
+from grug.pretrained.folders import open_folder
 from grug.rundir.directory import RunDirectory
 from grug.storage import Store, open_store
 from grug.storage.retry import PATIENCE_SECONDS, Policy
@@ -59,7 +60,7 @@ class TokenizerFiles:
         """This run's, or that of the run which it starts from."""
         if files := RunDirectory(self._own_store()).read(self._key):
             return files
-        if (source := self._run.init_from) and not (is_on_hub(source) or is_on_web(source)):
+        if (source := self._run.init_from) and not is_remote(source):
             with contextlib.suppress(GrugError):
                 return RunDirectory(open_store(split_path(source)[0], self._env)).read(self._key)
         return None

@@ -49,7 +49,7 @@ def host_copies(kind):
     array = jax.device_put(values, jax.NamedSharding(build_mesh({"data": 1}, [device]), jax.P(), memory_kind=kind))
     source = array.addressable_shards[0].data
     np.testing.assert_array_equal(transfer.copy_out(source, Box.of((slice(8, 4096),), values.shape)), values[8:4096])
-    return 1 if transfer.arrives_in_own_buffer(source) else transfer.copies_made(source)
+    return transfer.copies_made(source)
 
 
 found = {"peak": step_peak(), "copies": [host_copies(kind) for kind in ("device", "pinned_host")]}
